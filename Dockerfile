@@ -14,7 +14,7 @@ RUN torch="$(python -c 'import importlib.metadata as m; print(m.version("torch")
     && PIP_CONSTRAINT='' python -m pip install --no-cache-dir "torch==${torch}" "megatron-core==${MEGATRON_CORE}" . \
     && rm -rf build \
     && python -I -c 'import sys; from fp8 import _native; hasattr(_native, "cuda") or sys.exit(_native.cuda_obstacle())' \
-    && python -I -c 'from megatron.fp8lm.core_releases import import_core; import_core(); import megatron.fp8lm.training.loop' \
+    && python -I -c 'from megatron.fp8lm.mcore_compat import import_core; import_core(); import megatron.fp8lm.training.loop' \
     && fp8lm --version
 
 # Away from the sources, which would otherwise hide the installed package and its kernels.

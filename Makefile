@@ -23,7 +23,7 @@ lint: $(VENV)/installed-dev
 
 # The tests that reach megatron-core, for trying another release of it.
 test-trainer: $(VENV)/installed-test
-	$(PYTEST) tests/released $(addprefix tests/fp8lm/,checkpoint data exchange inference model parallel planning training tuning)
+	$(PYTEST) tests/released $(addprefix tests/fp8lm/,checkpoint convert data inference model parallel planning sft training)
 
 test-install: $(VENV)/installed-dev
 	tests/install.sh $(BIN)/python
@@ -37,7 +37,7 @@ gpu-check-cpu: $(VENV)/installed-test
 	$(BIN)/python -m benchmarks.gpu_check --cpu --output runs/gpu-check-cpu.json
 
 nccl-check:
-	$(PYTHON) -m torch.distributed.run --standalone --nproc-per-node $(GPUS) -m benchmarks.nccl_check $(FLAGS)
+	$(PYTHON) -m torch.distributed.run --standalone --nproc-per-node $(GPUS) -m benchmarks.communication.nccl_check $(FLAGS)
 
 paper-tables: $(VENV)/installed-plots
 	$(BIN)/python -m benchmarks.paper_tables

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from megatron.fp8lm.config import parse
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.inference import resolve_inference
-from megatron.fp8lm.core_releases import import_core
 from megatron.fp8lm.inference import GENERATE
+from megatron.fp8lm.mcore_compat import import_core
 from megatron.fp8lm.tokenizer import build_tokenizer
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-// The guard of a predicted whole-tensor scale, as fp8/kernels/producer_arguments.py defines it. A guarded producer runs
+// The guard of a predicted whole-tensor scale, as fp8/kernels/arguments.py defines it. A guarded producer runs
 // under the prediction, its own amax is judged, and it runs again if the prediction was unfit.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Kernels that work on many matrices in one launch. fp8/kernels/tables.py lays out their tables, on the kernel's device.
+// Kernels that work on many matrices in one launch. fp8/kernels/multi_tensor.py lays out their tables, on the kernel's device.
 #pragma once
 
 #include "kernels.h"

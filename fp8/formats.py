@@ -9,6 +9,8 @@ from types import MappingProxyType
 
 import torch
 
+from fp8._moved import forwarding
+
 SMALLEST_SCALE_EXPONENT = -126
 
 
@@ -50,7 +52,7 @@ def get_format(name: str | Format) -> Format:
     return FORMATS[name]
 
 
-EDGE = 128  # the side of a tile or a square, and the height of an optimizer shard's stripe
+BLOCK_SIZE = 128  # the side of a tile or a square, and the height of an optimizer shard's stripe
 
 
 class Block(enum.Enum):
@@ -64,7 +66,7 @@ class Block(enum.Enum):
         """The shape of the scales of a matrix."""
         if self is Block.TENSOR:
             return 1, 1
-        return rows if self is Block.TILE else -(-rows // EDGE), -(-columns // EDGE)
+        return rows if self is Block.TILE else -(-rows // BLOCK_SIZE), -(-columns // BLOCK_SIZE)
 
 
 def scale_for(amax: torch.Tensor, fmt: Format) -> torch.Tensor:
@@ -82,3 +84,6 @@ def scale_for(amax: torch.Tensor, fmt: Format) -> torch.Tensor:
         power = (amax.view(torch.int32) - (largest_bits - (1 << 23) + 1)) >> 23
         scale = ((power.clamp_min(SMALLEST_SCALE_EXPONENT) + 127) << 23).view(torch.float32)
     return torch.where(amax.isfinite(), scale, math.nan)
+
+
+__getattr__ = forwarding(__name__)

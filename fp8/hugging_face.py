@@ -21,9 +21,9 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from fp8.accelerate import hand_over
-from fp8.conversion import is_converted
-from fp8.initialization import initialize
-from fp8.optimizer import AdamW
+from fp8.conversion.initialize import initialize
+from fp8.conversion.modules import is_converted
+from fp8.optimizer.adamw import AdamW
 from fp8.recipe import Recipe
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fp8.formats import EDGE, FORMAT_OF_DTYPE, SMALLEST_SCALE_EXPONENT, Block, Format
+from fp8.formats import BLOCK_SIZE, FORMAT_OF_DTYPE, SMALLEST_SCALE_EXPONENT, Block, Format
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -77,9 +77,9 @@ class QTensor:
         if scale is not None and self.block is Block.TILE:
             scale = scale[start:stop]
         elif scale is not None and self.block is Block.SQUARE:
-            if start < stop and (start % EDGE or (stop % EDGE and stop != self.rows)):
-                raise ValueError(f"rows {start}:{stop} cut through {EDGE}x{EDGE} blocks")
-            scale = scale[start // EDGE :][: -(-(stop - start) // EDGE)]
+            if start < stop and (start % BLOCK_SIZE or (stop % BLOCK_SIZE and stop != self.rows)):
+                raise ValueError(f"rows {start}:{stop} cut through {BLOCK_SIZE}x{BLOCK_SIZE} blocks")
+            scale = scale[start // BLOCK_SIZE :][: -(-(stop - start) // BLOCK_SIZE)]
         return replace(self, data=self.data[start:stop], scale=scale, shape=None)
 
     def zero_(self) -> QTensor:

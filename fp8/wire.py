@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp8 import kernels
-from fp8.formats import EDGE, FORMAT_OF_DTYPE, FP16, Block, Format
+from fp8.formats import BLOCK_SIZE, FORMAT_OF_DTYPE, FP16, Block, Format
 from fp8.qtensor import QTensor
 
 _WIDE = 512  # from this many columns on, rows are padded to 16 bytes so that a GPU can use them in place
@@ -29,7 +29,7 @@ def _row_layout(columns: int, dtype: torch.dtype, shares_scale: bool) -> tuple[i
     start = _round_up(values, 4)
     if shares_scale or not fmt.scaled or fmt is FP16:
         return values, None, start
-    stop = start + 4 * -(-columns // EDGE)
+    stop = start + 4 * -(-columns // BLOCK_SIZE)
     return values, slice(start, stop), _round_up(stop, 16 if columns >= _WIDE else 4)
 
 

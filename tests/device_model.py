@@ -10,8 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fp8.distributed.link import Link
-from fp8.distributed.pending import Pending
+from fp8.distributed.link import Link, Pending
 
 aten = torch.ops.aten
 _INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default

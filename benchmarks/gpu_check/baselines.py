@@ -20,7 +20,7 @@ from benchmarks.gpu_check.schedule import MICRO_BATCH
 from benchmarks.gpu_check.training import eight_layers, head_ms, measure, micro_batches, vocabulary
 from megatron.fp8lm.config import parse
 from megatron.fp8lm.config.schema import ModelConfig, RunConfig
-from megatron.fp8lm.core_releases import import_core
+from megatron.fp8lm.mcore_compat import import_core
 
 
 class Layer(nn.Module):

@@ -18,9 +18,8 @@ from benchmarks.gpu_check.bench import Bench, Skipped
 from benchmarks.gpu_check.schedule import FAST_ACCUMULATION
 from fp8 import hardware, kernels
 from fp8.formats import E4M3, Block
-from fp8.kernels.summed_product import add_product
-from fp8.matmul import plain_matmul, scaled_matmul
-from fp8.selftest.operands import Operands
+from fp8.kernels.gemm import add_product, plain_matmul, scaled_matmul
+from fp8.selftest.harness import Operands
 
 SUSTAINED_SECONDS = 1.0
 _LINEARS = MappingProxyType({"qkv": (3, 1), "proj": (1, 1), "fc1": (4, 1), "fc2": (1, 4)})  # outputs, inputs / hidden

@@ -16,9 +16,9 @@ import torch
 from benchmarks.gpu_check.bench import Bench, Failed
 from fp8 import hardware, kernels
 from fp8.formats import E4M3, Block
-from fp8.matmul import plain_matmul, scaled_matmul
+from fp8.kernels.gemm import plain_matmul, scaled_matmul
 from fp8.selftest.cases import CASES
-from fp8.selftest.operands import Case, Operands
+from fp8.selftest.harness import Case, Operands
 
 COMPILING_SECONDS = 60  # after which a lane starts on no further reference, and times those that it has
 

@@ -22,10 +22,9 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.training import COMMON, TINY, micro_batches, vocabulary
 from fp8 import gpus
-from fp8.distributed.link import Link
-from fp8.distributed.pending import Stages
+from fp8.distributed.link import Link, Stages
 from megatron.fp8lm.config import parse
-from megatron.fp8lm.core_releases import import_core
+from megatron.fp8lm.mcore_compat import import_core
 from megatron.fp8lm.tokenizer.null import NullTokenizer
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from benchmarks.in_process import open_trainer
 from fp8 import gpus, hardware
 from megatron.fp8lm.config import parse
 from megatron.fp8lm.config.schema import RunConfig
-from megatron.fp8lm.core_releases import import_core
 from megatron.fp8lm.data import Batch
+from megatron.fp8lm.mcore_compat import import_core
 
 if TYPE_CHECKING:
     from megatron.fp8lm.training.trainer import Trainer

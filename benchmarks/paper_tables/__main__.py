@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.pages import filled
+from benchmarks.footprint.pages import filled
 from benchmarks.paper_tables import headline, largest, nemo, submission
 from benchmarks.paper_tables.figures import projected
 from benchmarks.paper_tables.rows import GPUS, Setting, rows, settings

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron.fp8lm.config import RunConfig
+from megatron.fp8lm.metrics.metrics_reader import read_metrics
 from megatron.fp8lm.planning.plan import Plan
-from megatron.fp8lm.reporting.metrics_reader import read_metrics
 
 GIB = 2**30
 STEPS, WARM_UP = 8, 3

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.pages import table
+from benchmarks.footprint.pages import table
 from benchmarks.paper_tables.figures import GIB
 from benchmarks.paper_tables.rows import GPUS, PRECISIONS
 from benchmarks.paper_tables.speed_up import speed_up

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.pages import table
+from benchmarks.footprint.pages import table
 from benchmarks.paper_tables.rows import OUR_NAMES, PRECISIONS
 from megatron.fp8lm.planning.job import Job
 

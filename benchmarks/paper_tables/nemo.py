@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.pages import table
+from benchmarks.footprint.pages import table
 from benchmarks.paper_tables.rows import PRECISIONS
 from megatron.fp8lm.planning.cluster import Cluster
 from megatron.fp8lm.planning.command import planner_for

@@ -12,7 +12,7 @@ from benchmarks.paper_tables.figures import STEPS, Figures, measured
 from benchmarks.paper_tables.rows import Setting
 from benchmarks.runs import ROOT, TRAINER
 from megatron.fp8lm.config import parse
-from megatron.fp8lm.config.engine import wants_one_hardware_queue
+from megatron.fp8lm.config.transformer_engine import wants_one_hardware_queue
 from megatron.fp8lm.errors import UserError
 
 _SHORT = f"--mock-data --train-iters {STEPS} --eval-iters 0 --log-interval 1"

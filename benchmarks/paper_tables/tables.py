@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from benchmarks.pages import table
+from benchmarks.footprint.pages import table
 from benchmarks.paper_tables.figures import Figures
 from benchmarks.paper_tables.rows import OUR_NAMES, Row, Setting
 

@@ -1,4 +1,4 @@
-// The fused producers. fp8/kernels/producer_operands.py packs their records.
+// The fused producers. fp8/kernels/operands.py packs their records.
 #include "../producers.h"
 
 #include "../binding.h"

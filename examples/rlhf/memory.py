@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fp8
-from fp8.parameter import Weight
+from fp8.parameter.tensors import Weight
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:

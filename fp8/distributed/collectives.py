@@ -11,10 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from fp8.distributed.channel import Channel
-from fp8.distributed.link import Link
-from fp8.distributed.pending import Pending, Stages
-from fp8.formats import EDGE, get_format
-from fp8.parameter import plain
+from fp8.distributed.link import Link, Pending, Stages
+from fp8.formats import BLOCK_SIZE, get_format
+from fp8.parameter.tensors import plain
 from fp8.wire import Wire
 
 Group = dist.ProcessGroup | Link | None
@@ -31,7 +30,7 @@ def _channel(group: Group, fmt: str, *tensors: torch.Tensor) -> Channel:
 
 def _row_width(count: int) -> int:
     """Long rows, of 512 values, suit a GPU; short messages are not padded that far."""
-    return 4 * EDGE if count >= 1 << 16 else EDGE
+    return 4 * BLOCK_SIZE if count >= 1 << 16 else BLOCK_SIZE
 
 
 def _rows(tensor: torch.Tensor, pieces: int = 1) -> torch.Tensor:

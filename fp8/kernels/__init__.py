@@ -3,8 +3,8 @@
 from fp8.kernels.arguments import AdamStep, Noise
 from fp8.kernels.backends import describe
 from fp8.kernels.dispatch import accumulate, adamw, amax, cast, reduce, row_squares, transpose
+from fp8.kernels.multi_tensor import AdamState, Table, adamw_many, multiply_many, row_squares_many
 from fp8.kernels.reference import master_values, residual_of
-from fp8.kernels.tables import AdamState, Table, adamw_many, multiply_many, row_squares_many
 
 __all__ = [
     "AdamState",

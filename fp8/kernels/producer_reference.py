@@ -9,9 +9,9 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from fp8.formats import EDGE, Block, Format, scale_for
+from fp8.formats import BLOCK_SIZE, Block, Format, scale_for
 from fp8.kernels import striped
-from fp8.kernels.producer_arguments import Activation, Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import Activation, Dropout, Norm, Outputs, Rotation
 from fp8.kernels.reference import _load, _mix
 from fp8.qtensor import QTensor
 
@@ -52,7 +52,7 @@ def _emit(values: torch.Tensor, out: Outputs) -> None:
                 matrix.scale.copy_(scale_for(bound, matrix.format))
     striped.cast(QTensor(values), out.target, out.transposed, out.amax)
     if out.sums is not None:
-        out.sums.copy_(F.pad(values, (0, 0, 0, -len(values) % EDGE)).unflatten(0, (-1, EDGE)).sum(1))
+        out.sums.copy_(F.pad(values, (0, 0, 0, -len(values) % BLOCK_SIZE)).unflatten(0, (-1, BLOCK_SIZE)).sum(1))
 
 
 @torch.no_grad()

@@ -11,9 +11,9 @@ from types import MappingProxyType
 import torch
 
 from fp8.kernels import producer_reference as reference
+from fp8.kernels.arguments import Activation, Dropout, Norm, Outputs, Rotation
+from fp8.kernels.operands import ProducerOperands, dropout_fields
 from fp8.kernels.operators import operator
-from fp8.kernels.producer_arguments import Activation, Dropout, Norm, Outputs, Rotation
-from fp8.kernels.producer_operands import ProducerOperands, dropout_fields
 from fp8.qtensor import QTensor
 
 # Numbered as in csrc/producers.h.

@@ -11,7 +11,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from fp8.formats import E4M3, EDGE, FP32, INT8, Block, Format, scale_for
+from fp8.formats import BLOCK_SIZE, E4M3, FP32, INT8, Block, Format, scale_for
 from fp8.kernels.arguments import AdamStep, Noise
 from fp8.qtensor import QTensor
 
@@ -54,8 +54,8 @@ def _spread(scale: torch.Tensor, block: Block, rows: int, columns: int) -> torch
     if block is Block.TENSOR:
         return scale
     if block is Block.SQUARE:
-        scale = scale.repeat_interleave(EDGE, -2)[..., :rows, :]
-    return scale.repeat_interleave(EDGE, -1)[..., :columns]
+        scale = scale.repeat_interleave(BLOCK_SIZE, -2)[..., :rows, :]
+    return scale.repeat_interleave(BLOCK_SIZE, -1)[..., :columns]
 
 
 def _load(source: QTensor) -> torch.Tensor:
@@ -66,10 +66,10 @@ def _load(source: QTensor) -> torch.Tensor:
 
 
 def _block_amax(values: torch.Tensor, block: Block) -> torch.Tensor:
-    height = EDGE if block is Block.SQUARE else 1
+    height = BLOCK_SIZE if block is Block.SQUARE else 1
     down, across = block.grid(*values.shape)
-    padded = F.pad(values.abs(), (0, across * EDGE - values.shape[1], 0, down * height - values.shape[0]))
-    return padded.view(down, height, across, EDGE).amax((1, 3))
+    padded = F.pad(values.abs(), (0, across * BLOCK_SIZE - values.shape[1], 0, down * height - values.shape[0]))
+    return padded.view(down, height, across, BLOCK_SIZE).amax((1, 3))
 
 
 def _round(values: torch.Tensor, fmt: Format, draws: torch.Tensor | None) -> torch.Tensor:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from fp8.formats import EDGE, Block
+from fp8.formats import BLOCK_SIZE, Block
 from fp8.kernels import reference
 from fp8.kernels.arguments import AdamStep, Noise
 from fp8.qtensor import QTensor
@@ -16,7 +16,7 @@ STRIPE_ELEMENTS = 1 << 20  # or 128 rows, if those hold more
 
 
 def _stripes(matrix: QTensor) -> Iterator[tuple[int, int]]:
-    height = max(1, STRIPE_ELEMENTS * matrix.rows // (matrix.data.numel() * EDGE)) * EDGE
+    height = max(1, STRIPE_ELEMENTS * matrix.rows // (matrix.data.numel() * BLOCK_SIZE)) * BLOCK_SIZE
     return ((start, min(start + height, matrix.rows)) for start in range(0, matrix.rows, height))
 
 
@@ -29,7 +29,7 @@ def _columns(matrix: QTensor | None, start: int, stop: int) -> QTensor | None:
         return None
     scale = matrix.scale
     if scale is not None and matrix.block is not Block.TENSOR:
-        scale = scale[:, start // EDGE : -(-stop // EDGE)]
+        scale = scale[:, start // BLOCK_SIZE : -(-stop // BLOCK_SIZE)]
     return QTensor(matrix.data[:, start:stop], scale, matrix.block)
 
 

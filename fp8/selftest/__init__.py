@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from fp8.fp4.selftest import check_fp4
 from fp8.kernels import backends
 from fp8.recipe import Recipe
 from fp8.selftest.cases import CASES
-from fp8.selftest.comparison import check_kernel, check_product, products_of
+from fp8.selftest.fp4_cases import check_fp4
+from fp8.selftest.harness import check_kernel, check_product, products_of
 from fp8.selftest.library_calls import LIBRARY_CHECKS
 
 __all__ = ["Result", "SelfTestError", "check", "run"]

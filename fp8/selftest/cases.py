@@ -11,10 +11,10 @@ from fp8 import kernels
 from fp8.formats import BF16, E4M3, E5M2, FP16, FP32, INT8, Block, Format
 from fp8.kernels import AdamState, AdamStep, Noise, reference
 from fp8.kernels.cross_entropy import cross_entropy, reference_cross_entropy
-from fp8.kernels.tables import adamw_alone
+from fp8.kernels.multi_tensor import adamw_alone
 from fp8.qtensor import QTensor
 from fp8.selftest.fp4_cases import FP4_CASES
-from fp8.selftest.operands import Arguments, Case, Operands
+from fp8.selftest.harness import Arguments, Case, Operands
 from fp8.selftest.producer_cases import PRODUCER_CASES
 
 

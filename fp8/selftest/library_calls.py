@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from fp8.kernels import reference
-from fp8.kernels.summed_product import add_product
-from fp8.selftest.comparison import CPU, SHAPE, _difference
-from fp8.selftest.operands import Operands
+from fp8.kernels.gemm import add_product
+from fp8.selftest.harness import CPU, SHAPE, Operands, _difference
 
 _HEADS, _CHANNELS = 2, 128
 

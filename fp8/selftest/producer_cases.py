@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from fp8.formats import BF16, E4M3, EDGE, Block, Format
+from fp8.formats import BF16, BLOCK_SIZE, E4M3, Block, Format
 from fp8.kernels import Noise, producer_reference, producers
-from fp8.kernels.producer_arguments import Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import Dropout, Norm, Outputs, Rotation
 from fp8.qtensor import QTensor
-from fp8.selftest.operands import Arguments, Case, Operands
+from fp8.selftest.harness import Arguments, Case, Operands
 
 _DROPOUT = Dropout(0.1, Noise(6))
-_GROUP = 3 * EDGE  # a query, a key and a value of 128 channels
+_GROUP = 3 * BLOCK_SIZE  # a query, a key and a value of 128 channels
 
 
 def _plain(make: Operands, width: int | None = None) -> torch.Tensor:
@@ -31,7 +31,7 @@ def _operands(make: Operands, width: int | None = None, summed: bool = False) ->
     width = width or make.columns
     tiles = (make.stored(make.values(*shape), E4M3) for shape in ((make.rows, width), (width, make.rows)))
     laid_out = [make.counted(QTensor(t.data, t.tensors()[1].t().contiguous().t())) for t in tiles]
-    return *laid_out, make.counted(make.values(-(-make.rows // EDGE), width)) if summed else None
+    return *laid_out, make.counted(make.values(-(-make.rows // BLOCK_SIZE), width)) if summed else None
 
 
 def _out(target: QTensor, transposed: QTensor, sums: torch.Tensor | None) -> Outputs:
@@ -111,8 +111,8 @@ def _norm_gradient(fmt: Format, make: Operands) -> Arguments:
 
 def _heads(make: Operands) -> Arguments:
     groups = max(1, make.columns // _GROUP)
-    heads = [_plain(make, groups * EDGE).view(make.rows, 1, groups, EDGE) for _ in range(3)]
-    angles = make.values(make.rows, EDGE // 2)
+    heads = [_plain(make, groups * BLOCK_SIZE).view(make.rows, 1, groups, BLOCK_SIZE) for _ in range(3)]
+    angles = make.values(make.rows, BLOCK_SIZE // 2)
     return *heads, make.counted(angles.cos()), make.counted(angles.sin())
 
 

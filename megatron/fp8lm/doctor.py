@@ -36,7 +36,7 @@ def software() -> dict[str, str | None]:
     """Releases by name; None for what is absent."""
     import torch
 
-    from megatron.fp8lm.core_releases import core_release
+    from megatron.fp8lm.mcore_compat import core_release
 
     on_gpu = torch.cuda.is_available()
     driver = Path("/sys/module/nvidia/version")
@@ -94,7 +94,7 @@ def diagnose() -> dict[str, Any]:
     """The whole report. `problems` lists what would stop a run, or leave a GPU without its kernels."""
     import torch
 
-    from megatron.fp8lm.core_releases import import_core
+    from megatron.fp8lm.mcore_compat import import_core
 
     problems, devices = [], []
     try:

@@ -4,7 +4,7 @@ from unittest import mock
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from benchmarks import nccl_check
+from benchmarks.communication import nccl_check
 from tests import workers
 
 

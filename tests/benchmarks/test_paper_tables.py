@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks.pages import filled
+from benchmarks.footprint.pages import filled
 from benchmarks.paper_tables import __main__ as command
 from benchmarks.paper_tables import submission
 from benchmarks.paper_tables.rows import OUR_NAMES, ROWS, Setting, settings

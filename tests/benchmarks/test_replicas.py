@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.replicas import MOST_CALLS, Exchange
+from benchmarks.communication.replicas import MOST_CALLS, Exchange
 
 
 @pytest.mark.parametrize("setting", ["O4", "O0", "O4, one scale a weight", "O4, not sharded"])

@@ -8,8 +8,8 @@ pytest.importorskip("trl")
 
 import transformers
 
-from benchmarks.rlhf import PAPER_SAVINGS, compare, condensed
-from benchmarks.rlhf_control import spread
+from benchmarks.fine_tuning.rlhf import PAPER_SAVINGS, compare, condensed
+from benchmarks.fine_tuning.rlhf_control import spread
 from examples.rlhf import cpu_products
 from examples.rlhf.__main__ import main
 from examples.rlhf.preferences import Pair, prompts_of, read_pairs, split

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import fp8
-from fp8 import history, kernels
-from fp8.distributed.pending import Pending
-from fp8.parameter import Weight
+from fp8 import kernels
+from fp8.distributed.link import Pending
+from fp8.linear import scaling as history
+from fp8.parameter.tensors import Weight
 from tests.device_model import HostWaits, Races
 from tests.fp8.measures import same
 from tests.fp8.models import LEVELS, Tiny, batch, build, train, weights

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from fp8.parameter import Weight
+from fp8.parameter.tensors import Weight
 from tests.fp8.measures import error, same
 from tests.fp8.models import LEVELS, build, flat, weights
 

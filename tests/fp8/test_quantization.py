@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fp8
-from fp8.accumulator import Accumulator, Clock
 from fp8.formats import BF16, E4M3, E5M2, FP32, INT8
+from fp8.parameter.main_grad import Accumulator, Clock
 from fp8.qtensor import QTensor
 from fp8.wire import Wire
 from tests.fp8.measures import error, randn, same

@@ -9,7 +9,7 @@ from fp8.formats import Block
 from fp8.kernels import backends, reference
 from fp8.qtensor import QTensor
 from fp8.recipe import Recipe
-from fp8.selftest import comparison, library_calls
+from fp8.selftest import harness, library_calls
 from fp8.selftest.cases import CASES
 from fp8.selftest.library_calls import LIBRARY_CHECKS
 
@@ -74,9 +74,9 @@ def test_an_inexact_kernel_may_flip_a_few_roundings_but_not_all_nor_one_value_fa
     flipped, zeroed = expected.clone(), expected.clone()
     flipped.view(-1)[expected.argmax()] *= 1.125
     zeroed.view(-1)[expected.argmax()] = 0
-    assert comparison._difference(flipped, expected, exact=False) is None
-    assert "1 of 4096 values are far" in comparison._difference(zeroed, expected, exact=False)
-    assert "5% away" in comparison._difference(expected * 0.95, expected, exact=False)
+    assert harness._difference(flipped, expected, exact=False) is None
+    assert "1 of 4096 values are far" in harness._difference(zeroed, expected, exact=False)
+    assert "5% away" in harness._difference(expected * 0.95, expected, exact=False)
 
 
 def test_one_wrong_bit_is_caught(monkeypatch):
@@ -85,7 +85,7 @@ def test_one_wrong_bit_is_caught(monkeypatch):
         target.data.view(torch.uint8)[-1, -1] ^= 1
 
     serve(monkeypatch, lambda name, *fields: None)
-    assert "1 of 39168 values differ" in comparison.check_kernel(replace(CASES[0], run=flipping), CPU)
+    assert "1 of 39168 values differ" in harness.check_kernel(replace(CASES[0], run=flipping), CPU)
 
 
 def test_a_launch_that_fails_is_a_finding(monkeypatch):
@@ -108,7 +108,7 @@ def misread(fault, a, b, dtype, bias, mxfp8):
 @pytest.mark.parametrize(("fault", "caught"), [("zeros", 3), ("scales in the other order", 3), ("no bias", 1), ("", 0)])
 def test_a_wrong_product_is_caught(monkeypatch, fault, caught):
     monkeypatch.setattr(selftest, "CASES", ())
-    monkeypatch.setattr(comparison, "scaled_matmul", functools.partial(misread, fault))
+    monkeypatch.setattr(harness, "scaled_matmul", functools.partial(misread, fault))
     assert len(failures(selftest.run([O2], CPU))) == caught
 
 

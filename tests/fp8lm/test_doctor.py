@@ -7,13 +7,13 @@ import torch
 
 from fp8 import hardware, kernels, selftest
 from fp8.kernels import backends
-from megatron.fp8lm import core_releases, doctor
+from megatron.fp8lm import doctor, mcore_compat
 from megatron.fp8lm.errors import UserError
 
 
 @pytest.fixture(autouse=True)
 def without_the_slow_import(monkeypatch):
-    monkeypatch.setattr(core_releases, "import_core", lambda: None)
+    monkeypatch.setattr(mcore_compat, "import_core", lambda: None)
 
 
 def test_a_sound_machine_is_reported_as_json(capsys):
@@ -29,7 +29,7 @@ def test_a_sound_machine_is_reported_as_json(capsys):
 def test_a_broken_kernel_and_a_wrong_release_fail_it(monkeypatch, capsys):
     monkeypatch.setattr(backends, "backend_for", lambda device: backends.Backend("native", lambda *fields: None))
     monkeypatch.setattr(selftest, "CASES", selftest.CASES[:1])
-    monkeypatch.setattr(core_releases, "import_core", lambda: core_releases.check_release("0.9.0"))
+    monkeypatch.setattr(mcore_compat, "import_core", lambda: mcore_compat.check_release("0.9.0"))
     with pytest.raises(SystemExit, match="1"):
         doctor.main([])
     out = capsys.readouterr().out
@@ -66,4 +66,4 @@ def test_the_megatron_core_that_is_reported_and_checked_is_the_one_that_would_be
     monkeypatch.setattr(sys.modules["megatron"], "__path__", [str(tmp_path)])
     assert doctor.software()["megatron-core"] == "0.9.0rc1"
     with pytest.raises(UserError, match=r"0\.9\.0rc1 is not supported"):
-        core_releases.import_core()
+        mcore_compat.import_core()

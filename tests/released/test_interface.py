@@ -6,7 +6,7 @@ import inspect
 import json
 from pathlib import Path
 
-from megatron.fp8lm.core_releases import import_core
+from megatron.fp8lm.mcore_compat import import_core
 
 RELEASED = json.loads((Path(__file__).with_name("d790477") / "interface.json").read_text())
 

@@ -9,8 +9,8 @@ import torch
 
 import fp8
 from megatron.fp8lm.cli import main
-from megatron.fp8lm.core_releases import import_core
-from megatron.fp8lm.reporting.metrics_reader import read_metrics
+from megatron.fp8lm.mcore_compat import import_core
+from megatron.fp8lm.metrics.metrics_reader import read_metrics
 from tests import workers
 from tests.released import write
 

@@ -9,11 +9,18 @@ from typing import Any
 import torch
 
 from fp8 import kernels
-from fp8.formats import EDGE, Block
+from fp8.formats import BLOCK_SIZE, Block
+from fp8.parameter.state import second_moment
 from fp8.qtensor import QTensor
-from fp8.slot import second_moment
-from megatron.fp8lm.checkpoint.manifest import Manifest, data_key, has_manifest, scale_key, scaling_prefix
-from megatron.fp8lm.checkpoint.placement import overlap, shifted
+from megatron.fp8lm.checkpoint.manifest import (
+    Manifest,
+    data_key,
+    has_manifest,
+    overlap,
+    scale_key,
+    scaling_prefix,
+    shifted,
+)
 from megatron.fp8lm.checkpoint.shards import ShardReader
 from megatron.fp8lm.checkpoint.stock import stock_index
 from megatron.fp8lm.config.schema import RunConfig
@@ -25,7 +32,7 @@ _STRIPE_ELEMENTS = 1 << 22
 
 def stripes(rows: range, columns: int) -> list[range]:
     """`rows` in runs that are small enough to hold in FP32, each a whole number of blocks high."""
-    height = EDGE * max(1, _STRIPE_ELEMENTS // (EDGE * columns))
+    height = BLOCK_SIZE * max(1, _STRIPE_ELEMENTS // (BLOCK_SIZE * columns))
     return [range(start, min(start + height, rows.stop)) for start in range(rows.start, rows.stop, height)]
 
 
@@ -146,7 +153,10 @@ class Checkpoint:
                 local_columns = overlap(box.columns, shifted(columns, -across))
                 if not local_rows or not local_columns:
                     continue
-                blocks = range(local_rows.start // EDGE * EDGE, min(-(-local_rows.stop // EDGE) * EDGE, placement.rows))
+                blocks = range(
+                    local_rows.start // BLOCK_SIZE * BLOCK_SIZE,
+                    min(-(-local_rows.stop // BLOCK_SIZE) * BLOCK_SIZE, placement.rows),
+                )
                 for stripe in stripes(blocks, placement.columns):
                     kept = overlap(stripe, local_rows)
                     source = decode(rank, stripe)[_slice(kept, -stripe.start), _slice(local_columns, 0)]

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from fp8.formats import Block
-from fp8.optimizer_state import stored_parts
+from fp8.optimizer.state_dict import stored_parts
+from fp8.parameter.state import slot_shape
 from fp8.qtensor import QTensor
-from fp8.slot import slot_shape
-from megatron.fp8lm.checkpoint.manifest import StoredParameter, data_key, scale_key, scaling_prefix
-from megatron.fp8lm.checkpoint.placement import Placement, shifted
+from megatron.fp8lm.checkpoint.manifest import Placement, StoredParameter, data_key, scale_key, scaling_prefix, shifted
 from megatron.fp8lm.checkpoint.reader import Checkpoint, stripes
 from megatron.fp8lm.checkpoint.shards import Piece
 
 if TYPE_CHECKING:
-    from megatron.fp8lm.model.partition import Entry, Partition
+    from megatron.fp8lm.model.parameters import Entry, Partition
     from megatron.fp8lm.training.trainer import Trainer
 
 _VALUES, _MOMENTS = ("weight", "master"), ("exp_avg", "exp_avg_sq")

@@ -16,8 +16,7 @@ from typing import Any
 import torch
 
 from megatron.fp8lm.checkpoint.foreign import LEGACY_ADVICE
-from megatron.fp8lm.checkpoint.manifest import RUN_FILE, StoredParameter, data_key
-from megatron.fp8lm.checkpoint.placement import Placement
+from megatron.fp8lm.checkpoint.manifest import RUN_FILE, Placement, StoredParameter, data_key
 from megatron.fp8lm.checkpoint.shards import Chunk, DamagedCheckpoint, StoredTensor, read_bytes
 from megatron.fp8lm.errors import UserError
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from fp8.recipe import FP4_OPTIONS, FP4_SWITCHES, LEVELS, Recipe
 from megatron.fp8lm.config.arguments import Arguments
-from megatron.fp8lm.config.engine import check_engine_flags, wants_engine
 from megatron.fp8lm.config.schema import ParallelConfig, PrecisionConfig
+from megatron.fp8lm.config.transformer_engine import check_engine_flags, wants_engine
 
 # Each field of a recipe, and the key of the flag that sets it.
 RECIPE_KEYS = MappingProxyType(

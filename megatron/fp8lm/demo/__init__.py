@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
     require_one_process("the demo")
 
     from megatron.fp8lm.config import parse
-    from megatron.fp8lm.core_releases import import_core
+    from megatron.fp8lm.mcore_compat import import_core
 
     with tempfile.TemporaryDirectory(prefix="fp8lm-demo-") as folder:
         flags = [*FLAGS.split(), *_prepare(Path(folder)), "--train-iters", str(options.train_iters)]

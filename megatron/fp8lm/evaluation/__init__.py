@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> None:
     args.raise_errors()
     if args["tasks"] or args["task_files"]:
         require_extra("eval", "running tasks", "lm_eval")
-    from megatron.fp8lm.core_releases import import_core
+    from megatron.fp8lm.mcore_compat import import_core
 
     import_core()
     from megatron.fp8lm.evaluation.comparison import Measures, compare

@@ -18,12 +18,12 @@ from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.evaluation.perplexity import Corpus, answer_corpus, text_corpus
 from megatron.fp8lm.evaluation.table import Results, format_table
 from megatron.fp8lm.inference.model import SavedModel, open_checkpoint
+from megatron.fp8lm.metrics.reporter import check_writable
 from megatron.fp8lm.overwriting import refuse_overwriting, run_inputs
 from megatron.fp8lm.parallel.topology import join
 from megatron.fp8lm.preprocess.records import expand_paths
-from megatron.fp8lm.reporting.reporter import check_writable
+from megatron.fp8lm.sft.template import ChatTemplate, with_template
 from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
-from megatron.fp8lm.tuning.template import ChatTemplate, with_template
 
 VERSION = 1  # of the file that --output names
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 
 from fp8 import kernels
-from fp8.formats import EDGE, FP32
+from fp8.formats import BLOCK_SIZE, FP32
 from fp8.fp4.packed import Packed
+from fp8.parameter.state import ParameterState
 from fp8.probes import Role, Rounded
 from fp8.qtensor import QTensor
-from fp8.slot import Slot
 from megatron.fp8lm.health import tally
 
 # How many values are sampled, at least: of each message, of each weight on each rank, and of each gradient.
@@ -61,7 +61,7 @@ class MessageMeter:
 class GradientMeter:
     """Some rows of a matrix's gradient: summed in FP32 beside the accumulator, and again as they leave this rank."""
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: ParameterState) -> None:
         self.slot = slot
         self._stride = tally.sample_stride(slot.rows, slot.columns, _GRADIENT_ELEMENTS)
         self._exact: torch.Tensor | None = None
@@ -91,11 +91,11 @@ class GradientMeter:
         return total
 
 
-def weight_tally(slot: Slot, turn: int, packed: Packed | None = None) -> torch.Tensor:
+def weight_tally(slot: ParameterState, turn: int, packed: Packed | None = None) -> torch.Tensor:
     """Some stripes of a weight, as stored or as `packed`, against its master. Each turn takes the next stripes."""
     total = tally.empty(slot.device)
     if slot.share and (slot.master is not None or packed is not None):
-        height = EDGE * max(1, _WEIGHT_ELEMENTS // (EDGE * slot.columns))
+        height = BLOCK_SIZE * max(1, _WEIGHT_ELEMENTS // (BLOCK_SIZE * slot.columns))
         starts = range(slot.share.start, slot.share.stop, height)
         low = starts[turn % len(starts)]
         high = min(low + height, slot.share.stop)

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 
 from fp8 import kernels
-from fp8.optimizer import AdamW
+from fp8.optimizer.adamw import AdamW
+from fp8.parameter.state import ParameterState
 from fp8.probes import Role
 from fp8.qtensor import QTensor
-from fp8.slot import Slot
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.health.meters import GradientMeter, LayerMeter
 from megatron.fp8lm.health.origin import Marks, OriginFinder, Phase
 from megatron.fp8lm.health.rounding import RoundingSurvey
+from megatron.fp8lm.metrics.reports import Health, Origin
 from megatron.fp8lm.model.build import Model
 from megatron.fp8lm.model.gpt import GPT
 from megatron.fp8lm.parallel.topology import Topology
-from megatron.fp8lm.reporting.reports import Health, Origin
 
 
 class _LayerProbe(LayerMeter):
@@ -70,7 +70,9 @@ class Monitor:
             topology,
         )
         self._layers = {name: _LayerProbe() for name in model.products()}
-        self._gradients: dict[Slot, _GradientProbe] = {entry.slot: _GradientProbe() for entry in model.entries}
+        self._gradients: dict[ParameterState, _GradientProbe] = {
+            entry.slot: _GradientProbe() for entry in model.entries
+        }
         self._survey: RoundingSurvey | None = None
         self._finder: OriginFinder | None = None
         self._ends: dict[GPT, Marks] = {}

@@ -20,9 +20,9 @@ import torch.distributed as dist
 
 from fp8 import kernels
 from fp8.qtensor import QTensor
-from megatron.fp8lm.model.partition import Entry
+from megatron.fp8lm.metrics.reports import Origin
+from megatron.fp8lm.model.parameters import Entry
 from megatron.fp8lm.parallel.topology import Topology
-from megatron.fp8lm.reporting.reports import Origin
 
 _PER_LAYER, _PER_PHASE = 1 << 8, 1 << 32
 _NOWHERE = torch.iinfo(torch.int64).max

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from fp8.distributed.link import Link
-from fp8.fp4.products import Fp4Product
-from fp8.optimizer import AdamW
-from fp8.products import NativeProduct
-from fp8.slot import Slot
+from fp8.fp4.gemms import Fp4Product
+from fp8.linear.gemms import NativeProduct
+from fp8.optimizer.adamw import AdamW
+from fp8.parameter.state import ParameterState
 from megatron.fp8lm.health import tally
 from megatron.fp8lm.health.meters import GradientMeter, LayerMeter, MessageMeter, weight_tally
+from megatron.fp8lm.metrics.reports import LINKS, TENSORS, Figures, Health
 from megatron.fp8lm.model.build import Model
 from megatron.fp8lm.parallel.topology import Topology
-from megatron.fp8lm.reporting.reports import LINKS, TENSORS, Figures, Health
 
 LINEARS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
 
@@ -59,7 +59,7 @@ class RoundingSurvey:
             link.probe = meter = MessageMeter(topology.device)
             self._messages.append((name, link, meter))
 
-    def _add_packed_weight(self, name: str, product: Fp4Product, slot: Slot) -> None:
+    def _add_packed_weight(self, name: str, product: Fp4Product, slot: ParameterState) -> None:
         self._rows[name, "weight"] += weight_tally(slot, self._turn, product.packed_weight(slot.parameter))
 
     def stop(self) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from fp8.formats import EDGE, Block
+from fp8.formats import BLOCK_SIZE, Block
 from fp8.probes import Rounded
 from fp8.qtensor import QTensor
 from fp8.quantization import amax_of
-from megatron.fp8lm.reporting.reports import Figures
+from megatron.fp8lm.metrics.reports import Figures
 
 # A tally is five FP64 sums: two of squares, and three counts of values.
 SIGNAL, NOISE, NONZERO, FLUSHED, CLIPPED = range(5)
@@ -33,7 +33,7 @@ def add(tally: torch.Tensor, exact: torch.Tensor, values: torch.Tensor, limit: t
 def compare(tally: torch.Tensor, exact: torch.Tensor, rounded: Rounded, first_row: int = 0) -> None:
     """Add the whole matrix `exact`, which became the rows of `rounded` from `first_row` on."""
     rows, columns = exact.shape
-    height = EDGE * max(1, _PIECE_ELEMENTS // (EDGE * max(1, columns)))
+    height = BLOCK_SIZE * max(1, _PIECE_ELEMENTS // (BLOCK_SIZE * max(1, columns)))
     matrix, limit = rounded if isinstance(rounded, QTensor) else QTensor.of(rounded.dequantize()), None
     if matrix is not rounded:  # its scales are its own affair
         limit = _LARGEST_ROUNDING * amax_of(matrix)

@@ -50,8 +50,8 @@ def _prompt(args: Arguments, tokenizer: Tokenizer) -> tuple[list[int], set[int]]
             raise UserError(f"--{key} is not UTF-8 text")
     if not args["chat"]:
         return tokenizer.encode_prompt(args.get("prompt", "")), set()
-    from megatron.fp8lm.tuning.conversations import BadRecord, Conversation, Turn
-    from megatron.fp8lm.tuning.template import ChatTemplate
+    from megatron.fp8lm.sft.conversations import BadRecord, Conversation, Turn
+    from megatron.fp8lm.sft.template import ChatTemplate
 
     if "chat_template" not in tokenizer.settings:
         raise UserError(f"--chat: the model in {args['load']} has no chat template; `fp8lm sft` gives it one")
@@ -64,7 +64,7 @@ def _prompt(args: Arguments, tokenizer: Tokenizer) -> tuple[list[int], set[int]]
 
 
 def _generate(args: Arguments, config: RunConfig, tokenizer: Tokenizer, prompt: list[int], stops: set[int]) -> None:
-    from megatron.fp8lm.core_releases import import_core
+    from megatron.fp8lm.mcore_compat import import_core
 
     if len(prompt) > config.model.seq_length:
         raise UserError(f"the prompt has {len(prompt):,} tokens, and --seq-length is {config.model.seq_length}")

@@ -11,11 +11,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from fp8.parameter import Weight
+from fp8.conversion.summary import describe_product
+from fp8.parameter.state import Storage, empty_parameter
+from fp8.parameter.tensors import Weight
 from fp8.qtensor import QTensor
 from fp8.quantization import store
-from fp8.slot import Storage, empty_parameter
-from fp8.summary import describe_product
 from megatron.fp8lm.checkpoint import Checkpoint, checkpoints_in
 from megatron.fp8lm.checkpoint.compatibility import check_settings, check_weights
 from megatron.fp8lm.checkpoint.ranks import Ranks
@@ -23,11 +23,11 @@ from megatron.fp8lm.checkpoint.state import local_values
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.model.build import Outline, channel_over, declare_model
 from megatron.fp8lm.model.head import CHUNK_LOGITS
-from megatron.fp8lm.model.partition import WORD_EMBEDDINGS
+from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS
 from megatron.fp8lm.parallel.pipeline import StageCommunicator
 from megatron.fp8lm.parallel.topology import Topology
 from megatron.fp8lm.tokenizer import Tokenizer
-from megatron.fp8lm.training.self_test import check_devices
+from megatron.fp8lm.training.process import check_devices
 from megatron.fp8lm.training.trainer import resolve_recipe
 
 

@@ -11,24 +11,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fp8.accumulator import Clock
 from fp8.distributed.channel import Channel
 from fp8.distributed.link import Link
-from fp8.distributed.placement import place
 from fp8.formats import Block, get_format
-from fp8.products import Product
+from fp8.linear.gemms import Product
+from fp8.optimizer.sharding import place
+from fp8.parameter.main_grad import Clock
+from fp8.parameter.state import ParameterState, Storage, empty_parameter, slot_shape
 from fp8.recipe import Recipe
-from fp8.slot import Slot, Storage, empty_parameter, slot_shape
 from megatron.fp8lm.config.schema import RunConfig
-from megatron.fp8lm.core_releases import building_model
 from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.mcore_compat import building_model
 from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
-from megatron.fp8lm.model.engine import exchange_layers
-from megatron.fp8lm.model.engine_config import check_engine
 from megatron.fp8lm.model.gpt import GPT, core_config
-from megatron.fp8lm.model.parameters import Declared
-from megatron.fp8lm.model.partition import WORD_EMBEDDINGS, Entry
+from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS, Declared, Entry
+from megatron.fp8lm.model.transformer_engine import check_engine, exchange_layers
 from megatron.fp8lm.parallel.topology import Topology
 
 DTYPES = MappingProxyType({"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16})
@@ -146,7 +144,7 @@ def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: To
         if (parameter := adopted.get(name)) is None:
             parameter = empty_parameter(partition.local_shape, dtype, device, storage.weight)
             setattr(module, attribute, parameter)
-        slot = Slot(
+        slot = ParameterState(
             name,
             parameter,
             storage,

@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 
 from fp8.distributed.channel import Channel
-from fp8.kernels.arguments import Noise
-from fp8.kernels.producer_arguments import Dropout
-from fp8.linear import Split
+from fp8.kernels.arguments import Dropout, Noise
+from fp8.linear.function import Split
 from fp8.recipe import Recipe
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.model.partition import Partition
+from megatron.fp8lm.model.parameters import Partition
 
 
 def _draw() -> int:

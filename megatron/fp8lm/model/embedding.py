@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8.linear import Split
-from fp8.parameter import Weight
+from fp8.linear.function import Split
+from fp8.parameter.tensors import Weight
 from fp8.quantization import as_tensor
 from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.packing import Packing
-from megatron.fp8lm.model.parameters import Declared
-from megatron.fp8lm.model.partition import Partition
+from megatron.fp8lm.model.parameters import Declared, Partition
 
 # PyTorch's CUDA kernel adds up to this many rows in their own dtype, and more in FP32. The CPU's never widens.
 _MOST_IDS_SUMMED_NARROW = 3072

@@ -11,13 +11,13 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron.fp8lm.config.schema import RunConfig
-from megatron.fp8lm.core_releases import transformer_config
+from megatron.fp8lm.mcore_compat import transformer_config
 from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
-from megatron.fp8lm.model.elementwise import Norm
 from megatron.fp8lm.model.embedding import Embedding
 from megatron.fp8lm.model.head import Head
 from megatron.fp8lm.model.layer import Layer
+from megatron.fp8lm.model.norm import Norm
 from megatron.fp8lm.model.packing import Packing
 
 

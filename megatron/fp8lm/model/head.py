@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8.accumulator import Accumulator
-from fp8.formats import EDGE
+from fp8.formats import BLOCK_SIZE
 from fp8.kernels.cross_entropy import STATISTICS, cross_entropy, softmax_statistics
-from fp8.kernels.summed_product import add_product
-from fp8.parameter import slot_of
+from fp8.kernels.gemm import add_product
+from fp8.linear.gemms import NativeProduct, Product, head_product_for
+from fp8.parameter.main_grad import Accumulator
+from fp8.parameter.tensors import slot_of
 from fp8.probes import LinearProbe
-from fp8.products import NativeProduct, Product, head_product_for
 from fp8.quantization import as_matrix, as_tensor
 from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.parameters import Declared
@@ -34,7 +34,7 @@ _SAME_GRADIENT = 1e-5  # the relative difference that another order of FP32 oper
 def _chunk_tokens(vocabulary: int, hidden: int, dtype: torch.dtype) -> int:
     """Each chunk reads and writes all of dW. With `hidden` tokens its logits are no larger than one dW."""
     fitting = CHUNK_LOGITS * torch.float32.itemsize // (dtype.itemsize * vocabulary)
-    return max(_FEWEST_TOKENS, hidden, fitting) // EDGE * EDGE
+    return max(_FEWEST_TOKENS, hidden, fitting) // BLOCK_SIZE * BLOCK_SIZE
 
 
 def _factor(scalar: torch.Tensor) -> torch.Tensor:

@@ -11,16 +11,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8.kernels import producers
-from fp8.kernels.producer_arguments import Rotation
+from fp8.kernels.arguments import Rotation
+from fp8.linear.gemms import product_for
 from fp8.probes import LinearProbe
-from fp8.products import product_for
 from megatron.fp8lm.model.attention import Rotary, attend, attend_packed
 from megatron.fp8lm.model.context import Context
-from megatron.fp8lm.model.elementwise import Norm, activation_for
-from megatron.fp8lm.model.halves import AfterAttention, BeforeAttention
+from megatron.fp8lm.model.fused import AfterAttention, BeforeAttention
+from megatron.fp8lm.model.norm import Norm, activation_for
 from megatron.fp8lm.model.packing import Packing
-from megatron.fp8lm.model.parameters import Declared
-from megatron.fp8lm.model.partition import Partition
+from megatron.fp8lm.model.parameters import Declared, Partition
 
 
 class ParallelLinear(nn.Module):

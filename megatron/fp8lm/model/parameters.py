@@ -1,4 +1,6 @@
-"""Parameters are first declared, without storage, and then given their stored form and values one at a time.
+"""How a parameter is divided among tensor-parallel ranks, and where it stands in the whole model.
+
+Parameters are first declared, without storage, and then given their stored form and values one at a time.
 
 So no rank ever holds the model in high precision, and values depend on the seed and the name alone, not the layout.
 The CPU draws them from PyTorch's generator. A GPU hashes each element's position instead, because PyTorch's CUDA
@@ -12,10 +14,60 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8.formats import EDGE
+from fp8.formats import BLOCK_SIZE
 from fp8.kernels import Noise
-from fp8.slot import Kind
-from megatron.fp8lm.model.partition import Partition
+from fp8.parameter.state import Kind, ParameterState
+
+WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
+
+
+@dataclass(frozen=True)
+class Partition:
+    """One rank's piece of a parameter whose true shape is `shape`.
+
+    Along `axis` it has `parts` equal sections (gate and up), each divided among the ranks. A vocabulary is padded to
+    `padded` before it is divided.
+    """
+
+    shape: tuple[int, ...]
+    axis: int | None = None
+    rank: int = 0
+    ranks: int = 1
+    parts: int = 1
+    padded: int | None = None
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        if self.axis is None:
+            return self.shape
+        length = (self.padded or self.shape[self.axis]) // self.ranks
+        return (*self.shape[: self.axis], length, *self.shape[self.axis + 1 :])
+
+    def spans(self) -> list[tuple[int, int, int]]:
+        """(local start, global start, length) of each run along the axis, or along axis 0 if it is not divided.
+
+        Padding is in no run.
+        """
+        if self.axis is None:
+            return [(0, 0, self.shape[0])]
+        length = self.local_shape[self.axis] // self.parts
+        starts = [(part * self.ranks + self.rank) * length for part in range(self.parts)]
+        runs = [(i * length, start, min(length, self.shape[self.axis] - start)) for i, start in enumerate(starts)]
+        return [run for run in runs if run[2] > 0]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A parameter on this rank, under megatron-core's name with the layer's number in the whole model.
+
+    `primary` is false for a copy of what another model-parallel rank holds: a replica, or a tied output layer.
+    """
+
+    name: str
+    slot: ParameterState
+    partition: Partition
+    primary: bool
+
 
 _HASHED_AT_ONCE = 1 << 22  # elements, which bounds the int64 temporaries
 
@@ -59,12 +111,12 @@ class Declared:
 
 def _draw_by_stripe(piece: torch.Tensor, key: int, std: float, *, top: int, left: int, columns: int) -> None:
     """Fill `piece`, which starts at (`top`, `left`) in a matrix of `columns`. Each stripe of that has its own seed."""
-    generator, stripe = torch.Generator(), torch.empty(EDGE, columns, dtype=torch.float32)
+    generator, stripe = torch.Generator(), torch.empty(BLOCK_SIZE, columns, dtype=torch.float32)
     bottom, right = top + piece.shape[0], left + piece.shape[1]
-    for first in range(top // EDGE * EDGE, bottom, EDGE):
+    for first in range(top // BLOCK_SIZE * BLOCK_SIZE, bottom, BLOCK_SIZE):
         # The generator takes 32 bits of seed. Stripes of one matrix count on from one key, and so never collide.
-        stripe.normal_(0.0, std, generator=generator.manual_seed(key + first // EDGE))
-        low, high = max(first, top), min(first + EDGE, bottom)
+        stripe.normal_(0.0, std, generator=generator.manual_seed(key + first // BLOCK_SIZE))
+        low, high = max(first, top), min(first + BLOCK_SIZE, bottom)
         piece[low - top : high - top] = stripe[low - first : high - first, left:right]
 
 

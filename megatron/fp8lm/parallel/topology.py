@@ -1,4 +1,10 @@
-"""This rank's place in the job: its device, its process groups and the links over them."""
+"""This rank's place in the job: its device, its process groups and the links over them.
+
+Making NCCL take its memory before the model does.
+
+NCCL builds a communicator, and the buffers for each peer, at their first use. For most groups that is at the first
+step's peak, when PyTorch's cache may hold all of the GPU, and NCCL cannot make it give any back.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +24,9 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from fp8.distributed.link import Link, Meter
 from megatron.fp8lm.config.schema import ParallelConfig, RunConfig
-from megatron.fp8lm.core_releases import redirected_to
 from megatron.fp8lm.environment import gpu_index
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.parallel.connections import connect
+from megatron.fp8lm.mcore_compat import redirected_to
 from megatron.fp8lm.parallel.network import gloo_setup_failure, join_world
 
 _LOST = ("Connection closed by peer", "Connection reset by peer", "Timed out waiting", "Broken pipe", "gloo/transport")
@@ -203,3 +208,45 @@ def check_agreement(shared: dict[str, Any], control: Any, complaint: str) -> Non
         if differing:
             detail = "; ".join(f"{name} is {first[0].get(name)} and {value}" for name, value in differing.items())
             raise UserError(f"ranks 0 and {rank} {complaint}: {detail}")
+
+
+def connect(topology: Topology, config: RunConfig) -> None:
+    """Collective: a few bytes over each group that a step uses, and no other, as each costs memory. None is metered.
+
+    This also gives the pipeline's group a first operation with all of its ranks, which NCCL needs and a send is not.
+    """
+    if dist.get_world_size() == 1:  # NCCL is never started
+        return
+    device, pipeline, gradients = topology.device, topology.pipeline, topology.gradients
+    recipe = config.precision.recipe
+    summing = [topology.tensor, pipeline, gradients]
+    exchanging = list(gradients.hops or [gradients])
+    if gradients.hops is not None and recipe.grad_reduce == "autoscale":  # which reduces in one hop
+        exchanging.append(gradients)
+    if (recipe.sequence_link if config.parallel.sequence_parallel else recipe.tensor_link) != "native":
+        exchanging.append(topology.tensor)
+    if not (topology.dp_size > 1 and config.parallel.use_distributed_optimizer):
+        summing.append(Link(topology.groups.mp))  # for the gradient norm
+    if topology.tied is not None and not config.model.untie_embeddings_and_output_weights:
+        summing.append(topology.tied)
+        exchanging.append(topology.tied)
+
+    dist.all_reduce(torch.zeros(1, device=device))
+    for link in summing:
+        if link.size > 1:
+            dist.all_reduce(torch.zeros(1, device=device), group=link.group)
+    for link in exchanging:
+        if link.size > 1:
+            _exchange(link, [1] * link.size, device)
+    for link in dict.fromkeys([topology.tensor, gradients, *exchanging]):
+        if link.size > 1:
+            own = torch.zeros(1, device=device)
+            dist.all_gather([torch.empty_like(own) for _ in range(link.size)], own, link.group)
+    if pipeline.size > 1:
+        neighbours = {(pipeline.rank + step) % pipeline.size for step in (-1, 1)}
+        _exchange(pipeline, [int(rank in neighbours) for rank in range(pipeline.size)], device)
+
+
+def _exchange(link: Link, sizes: list[int], device: torch.device) -> None:
+    sent = torch.zeros(sum(sizes), device=device)
+    dist.all_to_all_single(torch.empty_like(sent), sent, sizes, sizes, link.group)

@@ -102,7 +102,7 @@ def _cluster(options: argparse.Namespace, config: RunConfig) -> Cluster | None:
 
 def planner_for(config: RunConfig, cluster: Cluster | None) -> Planner:
     """Reads the tokenizer, for its size, and imports megatron-core."""
-    from megatron.fp8lm.core_releases import import_core
+    from megatron.fp8lm.mcore_compat import import_core
     from megatron.fp8lm.tokenizer import build_tokenizer
 
     vocab_size = build_tokenizer(config.tokenizer).vocab_size

@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from fp8.distributed.plans import MOST_DIRECT_RANKS
+from fp8.optimizer.plans import MOST_DIRECT_RANKS
 from fp8.recipe import Recipe
 from megatron.fp8lm.config import BatchSchedule, ParallelConfig, RunConfig
 from megatron.fp8lm.planning.cluster import Cluster
-from megatron.fp8lm.planning.cost import Cost, Work
+from megatron.fp8lm.planning.cost import Cost, Prices, Work
 from megatron.fp8lm.planning.miniature import (
     MOST_REPLICAS,
     LayerKind,
@@ -29,12 +29,10 @@ from megatron.fp8lm.planning.miniature import (
     stage_chunks,
 )
 from megatron.fp8lm.planning.plan import LINKS, Memory, Plan, Stage
-from megatron.fp8lm.planning.prices import Prices
 from megatron.fp8lm.planning.recorder import Outcomes
 from megatron.fp8lm.planning.reserve import reserve_for
-from megatron.fp8lm.planning.state import Held, optimizer_shards
 from megatron.fp8lm.planning.timing import slowest_micro_batch, step_time
-from megatron.fp8lm.planning.trace import Phase, Trace, trace
+from megatron.fp8lm.planning.trace import Held, Phase, Trace, optimizer_shards, trace
 from megatron.fp8lm.training.interval import flops_per_token
 from megatron.fp8lm.training.optimizer import bucket_elements
 from megatron.fp8lm.training.trainer import resolve_recipe

@@ -14,8 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron.fp8lm.planning.cluster import Cluster
-from megatron.fp8lm.planning.cost import Demand, Launch
-from megatron.fp8lm.planning.prices import reference_seconds
+from megatron.fp8lm.planning.cost import Demand, Launch, reference_seconds
 from megatron.fp8lm.planning.roofline import demand_of
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, FakeTensor})

@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves
 from fp8.gpus import Gpu
 from fp8.kernels.instructions import issue_slots
 from megatron.fp8lm.planning.cluster import Cluster
-from megatron.fp8lm.planning.cost import Collective, Launch, Unit
-from megatron.fp8lm.planning.prices import reference_seconds
+from megatron.fp8lm.planning.cost import Collective, Launch, Unit, reference_seconds
 
 _ADDING_PRODUCTS = frozenset({"addmm", "baddbmm", "add_product"})  # their first argument is the addend
 _PRODUCTS = _ADDING_PRODUCTS | {"mm", "bmm", "_scaled_mm", "_scaled_mm_v2"}

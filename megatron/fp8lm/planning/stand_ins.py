@@ -14,8 +14,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from fp8.distributed.link import Link
-from fp8.distributed.pending import Pending, Stages
+from fp8.distributed.link import Link, Pending, Stages
 from megatron.fp8lm.planning.cost import Collective, Launch, Transfer
 from megatron.fp8lm.planning.recorder import Recorder
 

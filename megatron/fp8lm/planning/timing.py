@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.planning.cluster import Cluster
-from megatron.fp8lm.planning.cost import Cost, Work
+from megatron.fp8lm.planning.cost import Cost, Prices, Work
 from megatron.fp8lm.planning.miniature import micro_batches
 from megatron.fp8lm.planning.plan import MicroBatch, StepTime
-from megatron.fp8lm.planning.prices import Prices
 
 _FORWARD_SHARE = 1 / 3  # of a micro-batch: one GEMM in three
 

@@ -1,29 +1,84 @@
-"""One step of the real trainer on one rank, with tensors that have no values, and what was seen of it."""
+"""One step of the real trainer on one rank, with tensors that have no values, and what was seen of it.
+
+Weights, gradients and optimizer state: the ledgers of real slots, dealt to ranks by the real placement.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from fp8.formats import Block
+from fp8.fp4.gemms import Fp4Product
 from fp8.fp4.matmul import Route
-from fp8.fp4.products import Fp4Product
+from fp8.optimizer.sharding import place
+from fp8.optimizer.state_dict import stored_parts
+from fp8.parameter.state import ParameterState, empty_parameter
 from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.model.parameters import Entry
 from megatron.fp8lm.parallel.topology import Topology, pretend
 from megatron.fp8lm.planning.cost import Cost, Tally
 from megatron.fp8lm.planning.miniature import micro_batches
 from megatron.fp8lm.planning.recorder import Outcomes, Recorder
 from megatron.fp8lm.planning.stand_ins import GpuLink, MeanLink, cuda_operators
-from megatron.fp8lm.planning.state import Held, held_for
 from megatron.fp8lm.tokenizer.null import NullTokenizer
 from megatron.fp8lm.training.dry_run import first_rank, trace_step
 from megatron.fp8lm.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Held:
+    """What one tensor-parallel rank's piece of a parameter takes, before sharding."""
+
+    name: str
+    rows: int
+    columns: int
+    one_scale: bool
+    weights: int
+    gradients: int
+    optimizer: int
+    # Of the whole parameter, without padding; all three are 0 for a tied copy.
+    count: int
+    saved_values: int
+    saved_moments: int
+
+
+def held_for(entry: Entry) -> Held:
+    slot, storage = entry.slot, entry.slot.storage
+    parameter = empty_parameter(slot.parameter.shape, slot.dtype, torch.device("meta"), storage.weight)
+    whole = ParameterState(slot.name, parameter, storage, slot.clock)
+    count = math.prod(entry.partition.shape) * entry.primary
+    saved = {part: held.nbytes * count // parameter.numel() for part, held in stored_parts(whole).items()}
+    moments = saved["exp_avg"] + saved["exp_avg_sq"]
+    return Held(
+        entry.name,
+        slot.rows,
+        slot.columns,
+        storage.weight is Block.TENSOR,
+        **whole.ledger(),
+        count=count,
+        saved_values=sum(saved.values()) - moments,
+        saved_moments=moments,
+    )
+
+
+def optimizer_shards(parameters: Sequence[Held], ranks: int) -> tuple[int, int]:
+    """The bytes of masters and moments on the least and on the most loaded of the data-parallel ranks."""
+    loads = np.zeros(ranks, dtype=np.int64)
+    cuts = place([(held.rows, held.columns, held.one_scale) for held in parameters], ranks)
+    for held, cut in zip(parameters, cuts, strict=True):
+        loads += np.array(cut, dtype=np.int64) * (held.optimizer // held.rows)
+    return int(loads.min()), int(loads.max())
+
 
 _Kind = Literal["forward", "backward", "embedding", "update"]  # "embedding" is the end of a backward pass
 

@@ -22,10 +22,10 @@ from megatron.fp8lm.data.loader import Samples
 from megatron.fp8lm.data.sources import resolve_sources
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.inference.model import stored_name
+from megatron.fp8lm.metrics import Reporter
+from megatron.fp8lm.metrics.reporter import check_writable
 from megatron.fp8lm.model.build import declare_model
 from megatron.fp8lm.parallel.topology import pretend
-from megatron.fp8lm.reporting import Reporter
-from megatron.fp8lm.reporting.reporter import check_writable
 from megatron.fp8lm.tokenizer import Tokenizer
 from megatron.fp8lm.training.loop import check_remaining, divergence_error, samples_needed
 from megatron.fp8lm.training.summary import summarize

@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from fp8 import gpus
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.reporting import StepReport
-from megatron.fp8lm.reporting.reports import GpuMemory
+from megatron.fp8lm.metrics import StepReport
+from megatron.fp8lm.metrics.reports import GpuMemory
 from megatron.fp8lm.training.trainer import StepResult, Trainer
 
 

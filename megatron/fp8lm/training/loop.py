@@ -13,13 +13,18 @@ from megatron.fp8lm.config.schema import RunConfig, TrainingConfig
 from megatron.fp8lm.data import Batch, Datasets, batches, build_datasets
 from megatron.fp8lm.data.loader import Samples
 from megatron.fp8lm.errors import Diverged, UserError
+from megatron.fp8lm.metrics import Reporter
 from megatron.fp8lm.parallel.topology import check_agreement, join
-from megatron.fp8lm.reporting import Reporter
 from megatron.fp8lm.stopping import StopConditions
 from megatron.fp8lm.tokenizer import Tokenizer
 from megatron.fp8lm.training.interval import Interval
-from megatron.fp8lm.training.process import Profiler, collect_garbage, hardware_queue_notices, process_settings
-from megatron.fp8lm.training.self_test import check_devices
+from megatron.fp8lm.training.process import (
+    Profiler,
+    check_devices,
+    collect_garbage,
+    hardware_queue_notices,
+    process_settings,
+)
 from megatron.fp8lm.training.summary import summarize
 from megatron.fp8lm.training.trainer import Trainer, resolve_recipe
 

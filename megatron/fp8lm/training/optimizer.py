@@ -8,14 +8,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from fp8.accumulator import Clock
-from fp8.distributed.buckets import BUCKET_ELEMENTS, GradientReducer, WeightGatherer
-from fp8.optimizer import AdamW
-from fp8.parameter import slot_of
-from fp8.slot import Slot
+from fp8.optimizer.adamw import AdamW
+from fp8.optimizer.data_parallel import BUCKET_ELEMENTS, GradientReducer, WeightGatherer
+from fp8.parameter.main_grad import Clock
+from fp8.parameter.state import ParameterState
+from fp8.parameter.tensors import slot_of
 from megatron.fp8lm.config.schema import OptimizerConfig, ParallelConfig, RunConfig
 from megatron.fp8lm.model.build import Model
-from megatron.fp8lm.model.partition import WORD_EMBEDDINGS
+from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS
 from megatron.fp8lm.parallel.topology import Topology
 
 
@@ -36,11 +36,13 @@ def bucket_elements(parallel: ParallelConfig) -> int:
     return parallel.ddp_bucket_size or max(BUCKET_ELEMENTS, 1_000_000 * parallel.data_parallel_size)
 
 
-def _await_weights(gatherer: WeightGatherer, slots: list[Slot], module: nn.Module, inputs: object) -> None:
+def _await_weights(gatherer: WeightGatherer, slots: list[ParameterState], module: nn.Module, inputs: object) -> None:
     gatherer.wait(slots)
 
 
-def build_optimizer(model: Model, config: RunConfig, topology: Topology, clock: Clock, late: list[Slot]) -> AdamW:
+def build_optimizer(
+    model: Model, config: RunConfig, topology: Topology, clock: Clock, late: list[ParameterState]
+) -> AdamW:
     """The gradients of `late` are not final until the schedule ends."""
     parallel, slots = config.parallel, [entry.slot for entry in model.entries]
     bucket = bucket_elements(parallel)

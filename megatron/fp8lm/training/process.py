@@ -1,18 +1,24 @@
-"""Settings of the whole process that flags ask for: determinism, garbage collection and profiling."""
+"""What each rank's process does around the training: determinism, garbage collection, profiling and the self-test."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from megatron.fp8lm.config.engine import wants_one_hardware_queue
+from fp8 import selftest
+from fp8.recipe import Recipe
 from megatron.fp8lm.config.schema import RunConfig, TrainingConfig
+from megatron.fp8lm.config.transformer_engine import wants_one_hardware_queue
+from megatron.fp8lm.parallel.topology import Topology
 
 
 @contextlib.contextmanager
@@ -87,3 +93,20 @@ class Profiler(contextlib.ExitStack):
             profile.export_chrome_trace(str(self._trace))
         except (OSError, RuntimeError) as error:
             print(f"{self._trace} cannot be written ({error}). Training goes on without it.", file=sys.stderr)
+
+
+def check_devices(recipe: Recipe, topology: Topology) -> None:
+    """Collective. If any rank's device fails, all ranks exit, and name the nodes to look at."""
+    try:
+        selftest.check(recipe, topology.device)
+        failure = None
+    except selftest.SelfTestError as error:
+        failure = socket.gethostname(), str(error)
+    verdicts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(verdicts, failure, topology.control)
+    failed = {rank: verdict for rank, verdict in enumerate(verdicts) if verdict is not None}
+    if failed:
+        rank, nodes = min(failed), sorted({node for node, _ in failed.values()})
+        node, reason = failed[rank]
+        others = f" In all, {len(failed)} ranks failed, on {', '.join(nodes)}." if len(failed) > 1 else ""
+        raise SystemExit(f"fp8lm: error: rank {rank} on {node}: {reason}.{others}")

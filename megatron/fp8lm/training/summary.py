@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from fp8 import kernels
-from fp8.summary import describe_product, describe_state
+from fp8.conversion.summary import describe_product, describe_state
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.model.attention import describe_attention, has_varlen_kernel
-from megatron.fp8lm.model.engine_config import describe_engine
+from megatron.fp8lm.model.transformer_engine import describe_engine
 from megatron.fp8lm.training.trainer import Trainer
 
 

@@ -13,20 +13,20 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from fp8 import hardware
-from fp8.accumulator import Clock
 from fp8.kernels import Noise
+from fp8.parameter.main_grad import Clock
 from fp8.recipe import ONE_BYTE_MICRO_BATCHES, Recipe
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.data.loader import Batch
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.health import Monitor
+from megatron.fp8lm.metrics.reports import Health, Origin
 from megatron.fp8lm.model.build import build_model, channel_over
 from megatron.fp8lm.model.gpt import GPT
 from megatron.fp8lm.model.packing import Packing
-from megatron.fp8lm.parallel.copies import Copies
 from megatron.fp8lm.parallel.pipeline import StageCommunicator
+from megatron.fp8lm.parallel.shared_grads import SharedGradients
 from megatron.fp8lm.parallel.topology import Topology
-from megatron.fp8lm.reporting.reports import Health, Origin
 from megatron.fp8lm.tokenizer import Tokenizer
 from megatron.fp8lm.training.divergence import DivergenceWatch
 from megatron.fp8lm.training.loss_scale import LossScale
@@ -79,7 +79,7 @@ class Trainer:
         self.model = build_model(config, self.recipe, tokenizer.vocab_size, topology, clock)
         self.entries = self.model.entries
         tied = not config.model.untie_embeddings_and_output_weights
-        self._copies = Copies(self.entries, topology, self.recipe, config.parallel.sequence_parallel, tied)
+        self._copies = SharedGradients(self.entries, topology, self.recipe, config.parallel.sequence_parallel, tied)
         self.optimizer = build_optimizer(self.model, config, topology, clock, self._copies.slots)
         self._schedule = asdict(config.schedule)
         self.scheduler = OptimizerParamScheduler(self.optimizer, **self._schedule)

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 
 import fp8
-from fp8.conversion import stand_in
+from fp8.conversion.modules import stand_in
 from tests import workers
-from tests.fp8.distributed.test_data_parallel import assert_ranks_agree
 from tests.fp8.measures import error, randn, same
 from tests.fp8.models import Tiny, batch, build, flat, train, weights
+from tests.fp8.optimizer.test_data_parallel import assert_ranks_agree
 
 
 def everything(model, optimizer):

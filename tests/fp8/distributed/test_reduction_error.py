@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import reduction_error
+from benchmarks.communication import reduction_error
 from fp8.distributed import Link
 from fp8.distributed.channel import Channel
 from fp8.formats import E4M3

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp8
-from fp8.fp4 import outliers
+from fp8.fp4 import packing
 from fp8.fp4.packing import BLOCKS, pack_blocks, pack_rows
 from fp8.kernels import Noise
 from fp8.qtensor import QTensor
@@ -83,7 +83,7 @@ def test_stochastic_blocks_are_unbiased_at_their_largest_values_too():
 @pytest.mark.parametrize("alpha", [0.51, 0.97, 0.99, 0.999])
 def test_selection_finds_the_quantiles_and_everything_beyond_them(columns, alpha):
     x = (randn(9, columns) ** 3).bfloat16().float()  # with ties
-    clamp = outliers.clamp(x, alpha, None)
+    clamp = packing.clamp(x, alpha, None)
     expected = torch.quantile(x.double(), torch.tensor([1 - alpha, alpha], dtype=torch.float64), 1).t()
     torch.testing.assert_close(clamp.bounds, expected.float())
     residual = torch.zeros_like(x).scatter_add_(1, clamp.columns, clamp.excess)

@@ -10,7 +10,7 @@ import torch
 
 from fp8 import kernels
 from fp8.formats import FORMATS, Block
-from fp8.kernels import AdamState, AdamStep, Noise, reference, tables
+from fp8.kernels import AdamState, AdamStep, Noise, multi_tensor, reference
 from fp8.qtensor import QTensor
 
 BLOCKS = {"tile": Block.TILE, "square": Block.SQUARE, "tensor": Block.TENSOR}
@@ -179,7 +179,7 @@ def adamw_many(first, ops, arena, rows, columns):
     step, keys = AdamStep(0.013, 0.9, 0.95, 1e-8, 0.1), [2**32 - 1, 0, 7, 8, 9]
     if ops is reference:
         for state, key in zip(states, keys, strict=True):
-            tables.adamw_alone(reference.adamw, state, step, factors, key)
+            multi_tensor.adamw_alone(reference.adamw, state, step, factors, key)
     else:
         ops.adamw_many(states, step, factors, keys)
 

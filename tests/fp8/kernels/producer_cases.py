@@ -14,7 +14,7 @@ from functools import partial
 import torch
 
 from fp8.kernels import Noise, producer_reference, producers, reference
-from fp8.kernels.producer_arguments import Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import Dropout, Norm, Outputs, Rotation
 from fp8.qtensor import QTensor
 from tests.fp8.kernels.cases import LAYOUTS, Arena, assert_same
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.fp4_values import SLOPES, rounding_mismatches, slopes
+from benchmarks.fp4.values import SLOPES, rounding_mismatches, slopes
 from fp8.fp4 import kernels
 from fp8.qtensor import QTensor
 from tests.fp8.kernels import fp4_cases

@@ -7,7 +7,7 @@ import torch
 
 from fp8.formats import E4M3, Block
 from fp8.kernels import producers
-from fp8.kernels.producer_arguments import Norm, Outputs
+from fp8.kernels.arguments import Norm, Outputs
 from fp8.qtensor import QTensor
 from tests.fp8.kernels.cases import assert_same
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from fp8.formats import E4M3, Block
 from fp8.kernels import Noise, producer_reference, producers
-from fp8.kernels.producer_arguments import Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import Dropout, Norm, Outputs, Rotation
 from fp8.qtensor import QTensor
 from tests.fp8.kernels.producer_cases import GROUPS
 

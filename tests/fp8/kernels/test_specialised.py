@@ -6,11 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fp8 import selftest
-from fp8.accumulator import Clock
 from fp8.kernels.instructions import issue_slots
-from fp8.selftest import comparison
+from fp8.parameter.main_grad import Clock
+from fp8.selftest import harness
 from megatron.fp8lm.config import parse
-from megatron.fp8lm.core_releases import import_core
+from megatron.fp8lm.mcore_compat import import_core
 from tests.fp8.kernels import builds, cases
 from tests.fp8.kernels.specialised_cases import CASES, entry_points
 
@@ -41,7 +41,7 @@ def test_each_gives_the_bits_of_the_general_kernel_that_older_gpus_get(kernel, d
 def test_a_gpus_self_test_tries_each(device):
     with builds.watching(builds.shim_module(sanitized=False)) as launches:
         for case in selftest.CASES:
-            assert comparison.check_kernel_at(comparison.WHOLE_SHAPE, case, torch.device(device)) is None, case.name
+            assert harness.check_kernel_at(harness.WHOLE_SHAPE, case, torch.device(device)) is None, case.name
     assert {launch.kernel for launch in launches} >= {f"specialised::{kernel}" for kernel in CASES}
 
 

@@ -2,7 +2,8 @@
 
 import multiprocessing
 
-from benchmarks import checkpoint_size, fault_injection, kill_and_resume
+from benchmarks.footprint import checkpoint_size
+from benchmarks.resilience import fault_injection, kill_and_resume
 from tests import workers
 
 

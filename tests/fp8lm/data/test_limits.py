@@ -9,12 +9,12 @@ import pytest
 from megatron.fp8lm.data import json_records
 from megatron.fp8lm.data.json_values import MAX_DEPTH
 from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.metrics.metrics_reader import read_metrics
 from megatron.fp8lm.preprocess.records import Fault, Inputs, read_records, record_texts
-from megatron.fp8lm.reporting.metrics_reader import read_metrics
+from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
+from megatron.fp8lm.sft.template import ChatTemplate
 from megatron.fp8lm.tokenizer.hugging_face import load_hugging_face, read_template
 from megatron.fp8lm.tokenizer.null import NullTokenizer
-from megatron.fp8lm.tuning.conversations import BadRecord, conversation_of
-from megatron.fp8lm.tuning.template import ChatTemplate
 
 
 def first(outcomes):

@@ -3,8 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron.fp8lm.health.rounding import matrix_names
-from megatron.fp8lm.reporting.health_figures import HealthWarnings
-from megatron.fp8lm.reporting.reports import TENSORS
+from megatron.fp8lm.metrics.health_figures import HealthWarnings
+from megatron.fp8lm.metrics.reports import TENSORS
 from tests import workers
 from tests.training_runs import INTERLEAVED, PP, SP, TP, ZERO, assert_identical, batches_for, train, trainer_for
 

@@ -46,9 +46,9 @@ def train(flags):
 
 
 def rank_main(rank, folder, runs):
-    from megatron.fp8lm.model import engine_config
+    from megatron.fp8lm.model import transformer_engine
 
-    engine_config.transformer_engine_release = lambda device: engine_stand_in.RELEASE
+    transformer_engine.transformer_engine_release = lambda device: engine_stand_in.RELEASE
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     results = {flags: train(flags) for flags in runs}
     dist.barrier()

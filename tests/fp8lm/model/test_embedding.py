@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron.fp8lm.model.embedding import Table
-from megatron.fp8lm.model.partition import Partition
+from megatron.fp8lm.model.parameters import Partition
 from tests.fp8.measures import randn
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.plain_gpt import worst_difference
-from fp8.parameter import Weight
+from benchmarks.loss.plain_gpt import worst_difference
+from fp8.parameter.tensors import Weight
 from tests.training_runs import LLAMA, VOCABULARY, assemble, batches_for, pieces, trainer_for
 
 ARCHITECTURES = {

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp8 import gpus, hardware, matmul
-from fp8.accumulator import Clock
+from fp8 import gpus, hardware
+from fp8.fp4.gemms import Fp4Product
 from fp8.fp4.matmul import Route
-from fp8.fp4.products import Fp4Product
+from fp8.kernels import gemm
+from fp8.parameter.main_grad import Clock
 from megatron.fp8lm.config import parse
 from megatron.fp8lm.config.presets import PRESETS
 from megatron.fp8lm.model.build import build_model
@@ -42,7 +43,7 @@ def trace(preset, recipes):
     )
     configs = [parse(f"{base} {flags}".split(), ranks) for flags in recipes]
     with pretend(configs[0].parallel, 0, META) as topology, cuda_operators():
-        fused, align, seen = F.scaled_dot_product_attention, matmul._aligned, {}
+        fused, align, seen = F.scaled_dot_product_attention, gemm._aligned, {}
 
         def attention(q, k, v, **options):
             h100.check_cudnn(q, k, v, **options)
@@ -59,7 +60,7 @@ def trace(preset, recipes):
 
         with (
             mock.patch.multiple(F, scaled_mm=product, scaled_dot_product_attention=attention),
-            mock.patch.object(matmul, "_aligned", aligned),
+            mock.patch.object(gemm, "_aligned", aligned),
         ):
             for config in configs:
                 seen.update(products=0, attentions=0, padded=0)

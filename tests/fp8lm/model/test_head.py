@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8 import accumulator
+from fp8.parameter import main_grad
 from tests.training_runs import batches_for, trainer_for
 
 UNTIED = "--untie-embeddings-and-output-weights"
@@ -49,7 +49,7 @@ def weight_sized_tensors(trainer):
 @pytest.fixture
 def bf16_gemms(monkeypatch):
     """As on a GPU. A CPU that lacks them widens the weight for each GEMM."""
-    monkeypatch.setattr("fp8.matmul.cpu_multiplies_bf16", lambda: True)
+    monkeypatch.setattr("fp8.kernels.gemm.cpu_multiplies_bf16", lambda: True)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_chunks_add_in_place_and_count_as_addends(bf16_gemms, level):
 
 
 def test_a_bf16_sum_that_would_stall_rounds_stochastically(bf16_gemms, monkeypatch):
-    monkeypatch.setattr(accumulator, "_BF16_STALLS", 2)
+    monkeypatch.setattr(main_grad, "_BF16_STALLS", 2)
     with trainer_for(f"--num-layers 1 --bf16 --opt-level O1 {UNTIED}") as trainer:
         assert weight_sized_tensors(trainer) == 1
         assert head_slot(trainer).grad.addends == 3

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp8.products import Fp8Product
-from fp8.sources import Source
+from fp8.linear.fused_casts import FusedCast
+from fp8.linear.gemms import Fp8Product
 from tests.training_runs import LLAMA, trainer_for
 
 SHAPE = 16, 2, 64
@@ -50,11 +50,11 @@ class Unfused(Fp8Product):
     takes_sources = False
 
     def inputs(self, x, *arguments):
-        assert not isinstance(x, Source)
+        assert not isinstance(x, FusedCast)
         return super().inputs(x, *arguments)
 
     def grads(self, dy, *arguments):
-        assert not isinstance(dy, Source)
+        assert not isinstance(dy, FusedCast)
         return super().grads(dy, *arguments)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.layer_trace import LEVELS, UNIT, Counting, fused_bf16, trace
+from benchmarks.speed.layer_trace import LEVELS, UNIT, Counting, fused_bf16, trace
 
 BASELINE = fused_bf16().moved
 

@@ -5,8 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron.fp8lm.model import parameters
-from megatron.fp8lm.model.parameters import Declared, hashed_normal
-from megatron.fp8lm.model.partition import Partition
+from megatron.fp8lm.model.parameters import Declared, Partition, hashed_normal
 
 CPU = torch.device("cpu")
 

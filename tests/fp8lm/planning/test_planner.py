@@ -152,7 +152,7 @@ def test_a_small_model_waits_for_the_host():
 
 
 def test_attention_is_priced_by_the_backend_that_the_gpu_would_use():
-    from megatron.fp8lm.planning.prices import attention_share
+    from megatron.fp8lm.planning.cost import attention_share
 
     def share(flags, gpu="h100"):
         return attention_share(Job.of(f"--preset gpt-7b {flags}".split(), 1).config(), Cluster(gpus.named(gpu)))

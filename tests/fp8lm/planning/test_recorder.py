@@ -4,9 +4,9 @@ import torch
 from fp8 import gpus, kernels
 from fp8.formats import E4M3, Block
 from fp8.kernels import producers
+from fp8.kernels.arguments import Outputs
+from fp8.kernels.gemm import scaled_matmul
 from fp8.kernels.instructions import issue_slots
-from fp8.kernels.producer_arguments import Outputs
-from fp8.matmul import scaled_matmul
 from fp8.qtensor import QTensor
 from megatron.fp8lm.planning.cluster import Assumptions, Cluster
 from megatron.fp8lm.planning.recorder import Outcomes, Recorder

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from megatron.fp8lm.cli import main
+from megatron.fp8lm.convert.published import Published
+from megatron.fp8lm.convert.tokenizer_files import for_transformers
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.exchange.published import Published
-from megatron.fp8lm.exchange.tokenizer_files import for_transformers
 from megatron.fp8lm.tokenizer import tokenizer_from_files
 from megatron.fp8lm.tokenizer.hugging_face import load_hugging_face
 from tests.fp8lm.published import SPECIAL, save_tokenizer

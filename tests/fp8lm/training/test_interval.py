@@ -3,7 +3,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from megatron.fp8lm.reporting.reports import GpuMemory
+from megatron.fp8lm.metrics.reports import GpuMemory
 from megatron.fp8lm.training.interval import GpuMemoryGauge
 from tests import workers
 

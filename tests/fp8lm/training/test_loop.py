@@ -7,8 +7,8 @@ import torch
 
 from fp8.recipe import ONE_BYTE_MICRO_BATCHES
 from megatron.fp8lm.cli import main
-from megatron.fp8lm.core_releases import check_release
 from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.mcore_compat import check_release
 from tests import workers
 from tests.training_runs import INTERLEAVED, PP, SP, TINY, ZERO, batches_for, trainer_for
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from megatron.fp8lm.config import parse
-from megatron.fp8lm.core_releases import import_core
 from megatron.fp8lm.data import Batch
+from megatron.fp8lm.mcore_compat import import_core
 from tests.device_model import HostWaits, Races
 from tests.training_runs import INTERLEAVED, LLAMA, PP, SP, TINY, TP, VOCABULARY, ZERO
 

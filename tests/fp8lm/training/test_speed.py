@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import host_time
+from benchmarks.speed import host_time
 from fp8 import gpus
 from megatron.fp8lm.cli import main
 from megatron.fp8lm.config import parse

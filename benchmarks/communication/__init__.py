@@ -1,0 +1,1 @@
+"""Bytes sent, the error of reductions, and their cost at scale."""

@@ -1,0 +1,1 @@
+"""Published models: parity, evaluation, instruction tuning and RLHF."""

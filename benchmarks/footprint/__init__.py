@@ -1,0 +1,1 @@
+"""Memory and checkpoint sizes, and how well they are planned."""

@@ -1,0 +1,1 @@
+"""FP4's values, fidelity, cost and ablations."""

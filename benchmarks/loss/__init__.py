@@ -1,0 +1,1 @@
+"""What each level and format does to the loss."""

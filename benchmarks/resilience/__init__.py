@@ -1,0 +1,1 @@
+"""Runs that are killed, preempted and given faults."""

@@ -1,0 +1,1 @@
+"""The time of kernels, layers, steps and readers."""

@@ -1,0 +1,316 @@
+"""`fp8.initialize` moves a model and its optimizer to a level, and `fp8.revert` makes the model ordinary again."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fp8 import hardware, selftest
+from fp8.conversion import guards, modules, summary
+from fp8.conversion.guards import RefusedMerge, RevertingMerge, WrapperGuard, refuse_wrappers
+from fp8.conversion.modules import ApplyAroundWeights, LoadIntoWeights, PlainStateDict, is_managed, stand_in
+from fp8.distributed.link import Link
+from fp8.formats import Block
+from fp8.fp4.gemms import Nvfp4Product
+from fp8.linear.gemms import NativeProduct, head_product_for, product_for
+from fp8.linear.scaling import AmaxHistory
+from fp8.optimizer.adamw import AdamW
+from fp8.optimizer.data_parallel import BUCKET_ELEMENTS, GradientReducer, WeightGatherer
+from fp8.optimizer.sharding import place
+from fp8.optimizer.state_dict import check_group
+from fp8.parameter.main_grad import Clock
+from fp8.parameter.state import Kind, ParameterState, Storage, slot_shape
+from fp8.parameter.tensors import WatchedParameter, Weight, slot_of
+from fp8.recipe import Recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def initialize(
+    model: Model,
+    optimizer: torch.optim.Optimizer | None = None,
+    opt_level: str = "O2",
+    *,
+    exclude: Sequence[str] = (),
+    quantize_frozen: bool = False,
+    data_parallel: bool | dist.ProcessGroup = True,
+    shard_optimizer: bool = False,
+    overlap: bool = True,
+    bucket_elements: int = BUCKET_ELEMENTS,
+    seed: int = 0,
+    **overrides: Any,
+) -> tuple[Model, Any]:
+    """Convert `model` in place, and return it with the optimizer to use from now on (None if none was given).
+
+    Call it once the model is on its device and in its dtype. `overrides` set single fields of the level's `Recipe`.
+
+    `exclude` names modules, by shell-style patterns, that keep their own precision, as PEFT's adapters always do.
+    Frozen weights are multiplied in FP8 but stay stored as they are, unless `quantize_frozen` rounds them for good.
+    If `torch.distributed` is initialised, the model trains data-parallel over all ranks, or over the group in
+    `data_parallel`: it refuses to be wrapped in DistributedDataParallel. `seed` keys stochastic rounding.
+    """
+    device = _check_model(model)
+    recipe, notices = hardware.resolve(Recipe.for_level(opt_level, **overrides), device)
+    trained = _check_optimizer(optimizer)
+    if quantize_frozen and optimizer is None and all(p.requires_grad for p in model.parameters()):
+        notices.append("quantize_frozen found no frozen weight: call model.requires_grad_(False) first")
+    kept = _excluded(model, exclude) | guards.adapter_modules(model)
+    layers = modules.linear_layers(model)
+    kinds = modules.parameter_kinds(model, list(layers.values()), kept)
+    if optimizer is None and recipe.predicts_scales and any(p.requires_grad for p in model.parameters()):
+        notices.append(f"{recipe.scaling} scaling learns at fp8.AdamW's steps: without it, each operand is measured")
+    if recipe.product != "native" or recipe.fp4 != "off":
+        notices += summary.notices(model, layers.values(), kept)
+    converted = {
+        name: (p, Storage.of(recipe, kinds[id(p)], p.dtype))
+        for name, p in model.named_parameters()
+        if p.is_floating_point() and p.numel() and (id(p) in trained or (quantize_frozen and not p.requires_grad))
+    }
+    for name, (parameter, storage) in converted.items():
+        if storage.weight is not None:
+            modules.check_swappable(name, parameter)
+    selftest.check(recipe, device)
+    link = _link(model, trained, data_parallel, (recipe, shard_optimizer, bucket_elements, seed, tuple(exclude)))
+    for notice in notices:
+        warnings.warn(notice, stacklevel=2)
+
+    # Nothing has been refused, so from here on the model changes.
+    clock = Clock(seed)
+    slots = _convert_parameters(converted, clock, link, shard_optimizer)
+    histories = _convert_modules(model, layers, kinds, kept, recipe, device, clock, 0 if link is None else link.rank)
+    guards.guard_merging(model, revert)
+    if optimizer is None:
+        return model, None
+    refuse_wrappers(model)
+    if link is None:
+        parts: dict[str, Any] = {"adopt": _adopter(model, optimizer, kinds, recipe, clock)}
+    else:
+        parts = _data_parallel_parts(slots, link, recipe, shard_optimizer, overlap, bucket_elements)
+    result = AdamW(optimizer.param_groups, slots, clock, defaults=optimizer.defaults, histories=histories, **parts)
+    _take_over(optimizer, result)
+    return model, result
+
+
+def _take_over(old: torch.optim.Optimizer, new: AdamW) -> None:
+    """Move the state and share the hooks, so that their handles still work. The old optimizer then refuses its work."""
+    new.state = old.state  # type: ignore[assignment]
+    old.state.clear()
+    new.__dict__.update({name: hooks for name, hooks in vars(old).items() if name.endswith("_hooks")})
+    old.register_step_pre_hook(_refuse_replaced)
+    old.register_state_dict_pre_hook(_refuse_replaced)
+    old.register_load_state_dict_pre_hook(_refuse_replaced)
+    # A scheduler made for the old optimizer would warn that it never steps.
+    new.register_step_post_hook(torch._disable_dynamo(lambda *_: setattr(old, "_opt_called", True)))
+
+
+def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not isinstance(optimizer, AdamW):
+        raise RuntimeError("this optimizer has been replaced: use the one that fp8.initialize returned")
+
+
+def _convert_parameters(
+    converted: dict[str, tuple[nn.Parameter, Storage]], clock: Clock, link: Link | None, sharded: bool
+) -> list[ParameterState]:
+    """One parameter at a time, so that no second copy of the model ever exists. Frozen ones get no slot."""
+    rank, ranks = (0, 1) if link is None else (link.rank, link.size)
+    matrices = {
+        name: (*slot_shape(p.shape), storage.weight is Block.TENSOR)
+        for name, (p, storage) in converted.items()
+        if p.requires_grad
+    }
+    cuts = dict(zip(matrices, place(list(matrices.values()), ranks), strict=True))
+    slots = []
+    for name, (parameter, storage) in converted.items():
+        if name in cuts:
+            grad, parameter.grad = parameter.grad, None
+            values = _values(parameter) if storage.weight is None else modules.swap_in_fp8(parameter, storage.weight)
+            slots.append(ParameterState(name, parameter, storage, clock, cuts=cuts[name], rank=rank, sharded=sharded))
+            slots[-1].assign(values)
+            slots[-1].face_users()
+            parameter.grad = grad
+        elif storage.weight is not None:
+            values = modules.swap_in_fp8(parameter, storage.weight)
+            parameter.detach().copy_(values)
+            parameter.track_aliases()  # type: ignore[attr-defined]
+    return slots
+
+
+def _values(parameter: nn.Parameter) -> torch.Tensor:
+    """A copy of a parameter that keeps its storage, which from now on is laid out as a slot reads it."""
+    if not parameter.is_contiguous():
+        parameter.data = parameter.data.contiguous()
+    return parameter.detach().clone()
+
+
+def _adopter(
+    model: nn.Module, optimizer: torch.optim.Optimizer, kinds: dict[int, Kind], recipe: Recipe, clock: Clock
+) -> Callable[[nn.Parameter], ParameterState]:
+    """What makes the slot of a parameter that is unfrozen or added later, or that lies outside the model."""
+
+    def adopt(parameter: nn.Parameter) -> ParameterState:
+        held = (p for group in optimizer.param_groups for p in group["params"])
+        names = (*model.named_parameters(), *((f"optimizer.{index}", p) for index, p in enumerate(held)))
+        name = next(name for name, p in names if p is parameter)
+        kind: Kind = "other" if parameter.dim() > 1 else "vector"  # a plain weight stays plain
+        storage = Storage.of(recipe, kinds[id(parameter)] if isinstance(parameter, Weight) else kind, parameter.dtype)
+        values = _values(parameter)
+        slot = ParameterState(name, parameter, storage, clock)
+        slot.assign(values)
+        slot.face_users()
+        for module in model.modules():
+            if module._parameters.get("weight") is parameter:
+                _watch_cached_weight(module)
+        return slot
+
+    return adopt
+
+
+def _data_parallel_parts(
+    slots: list[ParameterState], link: Link, recipe: Recipe, sharded: bool, overlap: bool, bucket_elements: int
+) -> dict[str, Any]:
+    """The optimizer's arguments for training over `link`."""
+    reducer = GradientReducer(
+        slots,
+        link,
+        bucket_elements=bucket_elements,
+        overlap=overlap,
+        autoscale=recipe.grad_reduce == "autoscale",
+        finish_with_backward=True,
+        find_unused=True,
+    )
+    if not sharded:
+        return {"reducer": reducer}
+    gatherer = WeightGatherer(slots, link, bucket_elements)
+    return {"reducer": reducer, "gatherer": gatherer, "norm_group": link.group or dist.group.WORLD}
+
+
+def _check_model(model: nn.Module) -> torch.device:
+    """The one device that the model is on."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise ValueError("pass the model itself: fp8.initialize does its own data parallelism")
+    if modules.is_converted(model):
+        raise ValueError("this model has been through fp8.initialize already")
+    for name, parameter in model.named_parameters():
+        if type(parameter) is not nn.Parameter or parameter.is_meta:
+            raise ValueError(f"{name} is not an ordinary, materialised parameter")
+        if parameter.dtype == torch.float64 or parameter.is_complex():
+            raise ValueError(f"{name} is {parameter.dtype}: the model must be float32, bfloat16 or float16")
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) != 1:
+        raise ValueError(f"the model's parameters must be on one device, and they are on {len(devices)}")
+    return devices.pop()
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer | None) -> set[int]:
+    """The ids of the parameters that it trains."""
+    if optimizer is None:
+        return set()
+    if type(optimizer) not in (torch.optim.AdamW, torch.optim.Adam):
+        raise ValueError(f"fp8.initialize takes torch.optim.AdamW or Adam, not {type(optimizer).__name__}")
+    for group in optimizer.param_groups:
+        check_group(group)
+    return {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+
+
+def _excluded(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
+    kept: set[nn.Module] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = [module for name, module in model.named_modules() if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(f"exclude pattern {pattern!r} matches no module")
+        kept.update(inner for module in matches for inner in module.modules())
+    return kept
+
+
+def _link(model: nn.Module, trained: set[int], choice: bool | dist.ProcessGroup, settings: object) -> Link | None:
+    """The data-parallel link, if there is one, with the model made equal across it."""
+    if choice is False or not trained or not dist.is_initialized():
+        return None
+    link = Link(None if choice is True else choice)
+    if link.size == 1:
+        return None
+    if trained != {id(p) for p in model.parameters() if p.requires_grad}:
+        raise ValueError("data-parallel training needs the optimizer to hold exactly the model's trainable parameters")
+    shapes = [(name, p.shape, p.dtype, p.requires_grad) for name, p in model.named_parameters()]
+    digests: list[Any] = [None] * link.size
+    dist.all_gather_object(digests, hashlib.sha256(repr((shapes, settings)).encode()).hexdigest(), link.group)
+    if len(set(digests)) > 1:
+        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        raise ValueError(f"ranks 0 and {other} passed different models or options to fp8.initialize")
+    for tensor in (*model.parameters(), *model.buffers()):
+        values = tensor.detach().contiguous()
+        dist.broadcast(values, group=link.group, group_src=0)
+        tensor.detach().copy_(values)
+    return link.split_by_node() if link.size == dist.get_world_size() else link
+
+
+def _watch_cached_weight(layer: nn.Module) -> None:
+    forward, weight = modules.stand_in(layer), layer.weight
+    quantises = isinstance(forward, modules.LinearForward) and not isinstance(forward.product, NativeProduct)
+    if quantises and type(weight) is nn.Parameter and slot_of(weight) is not None:
+        weight.__class__ = WatchedParameter
+
+
+def _convert_modules(
+    model: nn.Module,
+    layers: dict[str, nn.Module],
+    kinds: dict[int, Kind],
+    kept: set[nn.Module],
+    recipe: Recipe,
+    device: torch.device,
+    clock: Clock,
+    rank: int,
+) -> dict[str, AmaxHistory]:
+    histories = {}
+    for name, layer in layers.items():
+        kind = kinds[id(layer.weight)]
+        head = kind == "embedding"
+        product = head_product_for(recipe, device) if head else product_for(recipe, device, kind == "linear")
+        if isinstance(product, Nvfp4Product):
+            product.keys = clock, (name, rank)
+        if not isinstance(product, NativeProduct) or isinstance(layer.weight, Weight):
+            modules.replace_forward(layer, modules.LinearForward(layer, product))
+            _watch_cached_weight(layer)
+            histories.update({f"{name}.{operand}": history for operand, history in product.histories().items()})
+    modules.guard_parameters(model)
+    for module in model.modules():
+        if recipe.activations == "e4m3" and module not in kept and (forward := modules.compact_forward(module)):
+            modules.replace_forward(module, forward)
+    return histories
+
+
+_ADDED = (ApplyAroundWeights, LoadIntoWeights, PlainStateDict, RefusedMerge, RevertingMerge, WrapperGuard)
+
+
+def revert(model: Model) -> Model:
+    """Undo `fp8.initialize` in place. The weights take the values that `state_dict` gives, and ties stay.
+
+    Trained and FP8 parameters become new objects, so the optimizer that `fp8.initialize` returned can no longer step.
+    """
+    converted = [p for p in model.parameters() if is_managed(p) or isinstance(p, WatchedParameter)]
+    for optimizer in {slot.optimizer for slot in map(slot_of, converted) if slot is not None}:
+        if optimizer is not None:
+            optimizer.finish_weights()
+            optimizer.register_step_pre_hook(_refuse_step)
+    plain = {
+        id(p): nn.Parameter(p.exported() if isinstance(p, Weight) else p.detach(), p.requires_grad) for p in converted
+    }
+    for module in model.modules():
+        module._parameters.update({name: plain[id(p)] for name, p in module._parameters.items() if id(p) in plain})
+        if stand_in(module) is not None:
+            del module.forward
+        for holder in (module.__dict__, module._state_dict_hooks, module._forward_pre_hooks):
+            for key in [key for key, value in holder.items() if isinstance(value, _ADDED)]:
+                del holder[key]  # type: ignore[arg-type]
+    return model
+
+
+def _refuse_step(*_: object) -> None:
+    raise RuntimeError("this optimizer's model has left FP8, through fp8.revert or a merge: make a new optimizer")

@@ -1,0 +1,250 @@
+"""The two FP4 recipes, as products of the linear layer. `fp8.linear.gemms` explains its three products.
+
+One packed X is gathered, multiplied, saved, and used again for dW; a layer that rebuilds X, as at O4, packs it again.
+W is packed once a step from the weight as it is stored, with its outputs as rows.
+
+    dge-occ   Y  = (Q(clamped X) + outliers) @ Q(W).T      row scales on both
+              dX = E5M2(dY) @ Q(W)
+              dW = (E5M2(dY).T @ Q(clamped X) + dY.T @ outliers) * slope(W)
+
+    nvfp4     Y  = Q(X) @ Q(W).T                           1x16 blocks for X and dY, 16x16 for W
+              dX = Q'(dY) @ Q(W)                           Q' rounds stochastically
+              dW = Q'(dY.T @ H) @ Q(Q(X).T @ H).T          H mixes each 16 tokens, and H @ H.T = 1
+
+In dge-occ's backward products the row scales lie along the dimension that is summed, where no tensor core can apply
+them. So they are multiplied into dY before it is rounded.
+"""
+
+from __future__ import annotations
+
+import abc
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fp8.distributed.channel import Channel
+from fp8.distributed.link import Link
+from fp8.formats import E5M2, Block
+from fp8.fp4 import packing
+from fp8.fp4.kernels import fp4_estimate
+from fp8.fp4.matmul import Route, as_e4m3, exact_dtype, fp8_matmul, points_matmul
+from fp8.fp4.packed import GROUP, Packed
+from fp8.fp4.packing import pack_blocks, pack_rows
+from fp8.kernels import Noise
+from fp8.kernels.gemm import plain_matmul
+from fp8.parameter.main_grad import Clock
+from fp8.parameter.tensors import Weight, slot_of, version_of
+from fp8.qtensor import QTensor
+from fp8.quantization import as_matrix, as_tensor, quantize, transpose
+from fp8.recipe import Recipe
+
+Operand = torch.Tensor | QTensor
+
+
+@dataclass(frozen=True)
+class _WeightUse:
+    weight: torch.Tensor
+    transposed: bool
+
+
+@dataclass
+class _Gradient:
+    """dY. How it is rounded depends on the other operand, so that waits for the product."""
+
+    values: torch.Tensor
+    rounded: QTensor | Packed | None = None  # as it entered the product for dX
+    factor: torch.Tensor | float = 1.0  # what it was multiplied by before that
+
+    def dequantize(self) -> torch.Tensor:
+        assert self.rounded is not None
+        return self.rounded.dequantize() / self.factor
+
+
+def _outputs_as_rows(weight: torch.Tensor, stored_transposed: bool) -> QTensor:
+    matrix = weight.stored if isinstance(weight, Weight) else QTensor.of(weight)
+    if not stored_transposed:
+        return matrix
+    return QTensor.of(matrix.data.t()) if matrix.scale is None else transpose(matrix)
+
+
+class Fp4Product(abc.ABC):
+    """With `across`, this layer holds a part of each input row, and that link's other ranks hold the rest."""
+
+    takes_sources = False
+
+    def __init__(self, recipe: Recipe, device: torch.device, across: Link | None) -> None:
+        self.recipe, self.across = recipe, across
+        self.route = Route.on(device, has_blocks=recipe.fp4 == "nvfp4")
+        self._cached: tuple[object, Packed] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cached": None}
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """The recipe in a few words."""
+
+    @abc.abstractmethod
+    def _pack_inputs(self, x: Operand) -> Packed: ...
+
+    @abc.abstractmethod
+    def _pack_weight(self, weight: QTensor) -> Packed: ...
+
+    @abc.abstractmethod
+    def _input_gradient(self, dy: _Gradient, w: Packed, weight: torch.Tensor) -> torch.Tensor: ...
+
+    @abc.abstractmethod
+    def _weight_gradient(self, dy: torch.Tensor, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+        """[outputs, inputs], in FP32."""
+
+    def for_gather(self, matrix: torch.Tensor, channel: Channel) -> Packed:
+        """Whatever the link's format: these are the bytes that the product would make of the values anyway."""
+        return self._pack_inputs(matrix)
+
+    def inputs(
+        self, x: Operand | Packed, dtype: torch.dtype, straight: bool, transposed: bool, record: bool
+    ) -> tuple[Any, Any]:
+        packed = x if isinstance(x, Packed) else self._pack_inputs(x)
+        return packed if straight else None, packed if transposed else None
+
+    def grads(self, dy: Operand, dtype: torch.dtype, straight: bool, transposed: bool) -> tuple[Any, Any]:
+        gradient = _Gradient(dy if isinstance(dy, torch.Tensor) else as_tensor(dy, dtype))
+        return gradient if straight else None, gradient if transposed else None
+
+    def weight(self, weight: torch.Tensor, dtype: torch.dtype, transposed: bool) -> _WeightUse:
+        return _WeightUse(weight, transposed)
+
+    def packed_weight(self, weight: torch.Tensor, stored_transposed: bool = False) -> Packed:
+        state = version_of(weight)
+        if self._cached is not None and self._cached[0] == state:
+            return self._cached[1]
+        self._cached = None
+        packed = self._pack_weight(_outputs_as_rows(weight, stored_transposed))
+        if state is not None:
+            self._cached = state, packed
+        return packed
+
+    def multiply(self, a: Any, b: Any, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if isinstance(a, _Gradient):
+            return self._input_gradient(a, self.packed_weight(b.weight, not b.transposed), b.weight).to(dtype)
+        w = self.packed_weight(b.weight, b.transposed)
+        y = points_matmul(a, w, self.route).mul_(a.scale)
+        if a.outliers:
+            y += packing.residual_times(a, as_e4m3(w, transposed=True).dequantize(exact_dtype(w.device)))
+        y *= w.scale.t().contiguous()
+        return (y if bias is None else y.add_(bias)).to(dtype)
+
+    def weight_gradient(self, dy: _Gradient, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+        dw = self._weight_gradient(dy.values, x, weight, transposed)
+        return (dw.t() if transposed else dw).to(weight.dtype, memory_format=torch.contiguous_format)
+
+    def histories(self) -> dict[str, Any]:
+        return {}
+
+
+class DgeOccProduct(Fp4Product):
+    """The recipe of arXiv 2501.17116."""
+
+    def describe(self) -> str:
+        recipe = self.recipe
+        parts = ["a scale for each token and channel" if recipe.fp4_scaling == "vector" else "one scale a tensor"]
+        if recipe.fp4_dge:
+            parts.append(f"DGE at k = {recipe.fp4_dge_k:g}")
+        if recipe.fp4_occ:
+            kept = "compensated" if recipe.fp4_compensation else "not compensated"
+            parts.append(f"outliers clamped at {recipe.fp4_occ_alpha:g} and {kept}")
+        return ", ".join([*parts, "e5m2 output gradients"])
+
+    def _pack_inputs(self, x: Operand) -> Packed:
+        recipe = self.recipe
+        return pack_rows(
+            x if isinstance(x, torch.Tensor) else as_tensor(x, torch.float32),
+            one_scale=recipe.fp4_scaling == "tensor",
+            alpha=recipe.fp4_occ_alpha if recipe.fp4_occ else None,
+            compensate=recipe.fp4_compensation,
+            across=self.across,
+        )
+
+    def _pack_weight(self, weight: QTensor) -> Packed:
+        values = weight.data if weight.scale is None else weight.dequantize()
+        return pack_rows(values, one_scale=self.recipe.fp4_scaling == "tensor", across=self.across)
+
+    def _input_gradient(self, dy: _Gradient, w: Packed, weight: torch.Tensor) -> torch.Tensor:
+        dy.factor = w.scale.t().contiguous()
+        dy.rounded = quantize(dy.values.to(torch.float32, copy=True).mul_(dy.factor), E5M2, Block.TENSOR)
+        return fp8_matmul(dy.rounded, as_e4m3(w, transposed=True), self.route)
+
+    def _weight_gradient(self, dy: torch.Tensor, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+        # Given as the scales of dY's tiles, the tokens' scales are multiplied in by the cast.
+        scaled = QTensor(QTensor.of(dy).data, x.scale.expand(Block.TILE.grid(*dy.shape)))
+        rounded = transpose(quantize(scaled, E5M2, Block.TENSOR))
+        dw = fp8_matmul(rounded, as_e4m3(x, transposed=True), self.route)
+        if x.outliers:
+            dw += packing.residual_transposed_times(x, dy.to(exact_dtype(dy.device)).contiguous()).t()
+        if self.recipe.fp4_dge:
+            packed = self.packed_weight(weight, transposed)
+            fp4_estimate(dw, _outputs_as_rows(weight, transposed), packed.buffer, self.recipe.fp4_dge_k)
+        return dw
+
+
+def hadamard() -> torch.Tensor:
+    """Sylvester's orthonormal 16x16 matrix, with the rows' signs flipped by one fixed random draw."""
+    signs = Noise.keyed("hadamard").key
+    entries = [
+        [(-1) ** ((row & column).bit_count() + (signs >> row)) for column in range(GROUP)] for row in range(GROUP)
+    ]
+    return torch.tensor(entries, dtype=torch.float32) / 4
+
+
+class Nvfp4Product(Fp4Product):
+    def __init__(self, recipe: Recipe, device: torch.device, across: Link | None) -> None:
+        super().__init__(recipe, device, across)
+        self._mixing = hadamard().to(device) if recipe.fp4_hadamard else None
+        self._step, self._draws = -1, 0
+        self.keys: tuple[Clock, tuple[object, ...]] = Clock(), ()  # of the noise, for a weight that has no slot
+
+    def describe(self) -> str:
+        rounding = "stochastically" if self.recipe.fp4_stochastic_rounding else "to nearest"
+        mixing = ", Hadamard transform for the weight gradient" if self.recipe.fp4_hadamard else ""
+        return f"1x16 and 16x16 blocks, gradients rounded {rounding}{mixing}"
+
+    def _pack_inputs(self, x: Operand) -> Packed:
+        return pack_blocks(as_matrix(x))
+
+    def _pack_weight(self, weight: QTensor) -> Packed:
+        return pack_blocks(weight, squares=True)
+
+    def _noise(self, weight: torch.Tensor) -> Noise | None:
+        """Counted from the start of the step, so that a resumed run draws the same."""
+        if not self.recipe.fp4_stochastic_rounding:
+            return None
+        slot = slot_of(weight)
+        clock, label = self.keys if slot is None else (slot.clock, slot.grad.label)
+        if clock.step != self._step:
+            self._step, self._draws = clock.step, 0
+        self._draws += 1
+        return Noise.keyed("fp4", self._step, self._draws, clock.seed, *label)
+
+    def _along_tokens(self, matrix: torch.Tensor) -> QTensor:
+        """The transpose, mixed. Tokens are filled with zeros to whole groups."""
+        if self._mixing is None:
+            return QTensor.of(matrix.t())
+        if len(matrix) % GROUP:
+            matrix = F.pad(matrix, (0, 0, 0, -len(matrix) % GROUP))
+        groups = matrix.float().unflatten(0, (len(matrix) // GROUP, GROUP)).permute(2, 0, 1)
+        return QTensor.of(plain_matmul(groups, self._mixing.t()).flatten(1))
+
+    def _input_gradient(self, dy: _Gradient, w: Packed, weight: torch.Tensor) -> torch.Tensor:
+        dy.rounded = pack_blocks(QTensor.of(dy.values), noise=self._noise(weight))
+        return points_matmul(dy.rounded, w, self.route, transposed=True).mul_(dy.rounded.scale * w.scale[:1])
+
+    def _weight_gradient(self, dy: torch.Tensor, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+        left = pack_blocks(self._along_tokens(dy), noise=self._noise(weight))
+        right = pack_blocks(self._along_tokens(x.dequantize()))
+        return points_matmul(left, right, self.route).mul_(left.scale * right.scale[:1])
+
+
+def fp4_product(recipe: Recipe, device: torch.device, across: Link | None = None) -> Fp4Product:
+    return (Nvfp4Product if recipe.fp4 == "nvfp4" else DgeOccProduct)(recipe, device, across)

@@ -1,0 +1,262 @@
+"""Matrices that are computed on their way into a product's or a link's format, and never exist in another.
+
+The sources of a transformer layer's operands: each holds a fused kernel's inputs until its formats are known.
+
+Matrices have a token to a row. With `compact`, a forward source saves its input in E4M3 tiles, from which the same
+kind of source rebuilds the operand for the weight gradient.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+
+import torch
+
+from fp8 import kernels
+from fp8.formats import BLOCK_SIZE, E4M3, Block, Format
+from fp8.kernels import producers
+from fp8.kernels.arguments import Activation, Dropout, Norm, Outputs, Rotation
+from fp8.qtensor import QTensor
+
+
+class FusedCast(abc.ABC):
+    """What a kernel is ready to produce. Whoever consumes it chooses the formats, and calls `write` or `plain`.
+
+    By-products, such as column sums, are there after that call. A second call changes no bit of them.
+    """
+
+    scale: torch.Tensor | None = None  # one scale for all values, if an earlier pass over them has found it
+
+    def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.rows, self.columns, self.dtype, self.device = rows, columns, dtype, device
+
+    def _empty(self) -> torch.Tensor:
+        return torch.empty(self.rows, self.columns, dtype=self.dtype, device=self.device)
+
+    def tiles(self, fmt: Format = E4M3) -> QTensor:
+        """Storage for a matrix of this shape."""
+        return QTensor.empty(self.rows, self.columns, fmt, Block.TILE, self.device)
+
+    @abc.abstractmethod
+    def write(self, out: Outputs) -> None:
+        """Run the kernel. `out` asks for no sums: a source that has them knows so itself."""
+
+    def plain(self) -> torch.Tensor:
+        """The values in the model's dtype."""
+        values = self._empty()
+        self.write(Outputs(QTensor(values)))
+        return values
+
+
+def plain(x: torch.Tensor | FusedCast) -> torch.Tensor:
+    return x.plain() if isinstance(x, FusedCast) else x
+
+
+# A norm's backward pass gives each group of rows a row of partial sums. This many blocks fill an H100.
+_MOST_GROUPS = 256
+
+
+class _BySquares(FusedCast):
+    """Both layouts come from one read, and, if `summed`, so do the column sums that are a bias's gradient."""
+
+    def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device, summed: bool = False) -> None:
+        super().__init__(rows, columns, dtype, device)
+        self._sums = (
+            torch.empty(-(-rows // BLOCK_SIZE), columns, dtype=torch.float32, device=device) if summed else None
+        )
+
+    @abc.abstractmethod
+    def _run(self, out: Outputs) -> None: ...
+
+    def write(self, out: Outputs) -> None:
+        if self._sums is not None:
+            out = Outputs(out.target, out.transposed, out.amax, out.bound, self._sums, out.guard)
+        self._run(out)
+
+    def column_sums(self) -> torch.Tensor | None:
+        return None if self._sums is None else self._sums.sum(0)
+
+
+class Recast(_BySquares):
+    """A matrix that is already there, after dropout."""
+
+    def __init__(self, matrix: torch.Tensor, dropout: Dropout | None = None, summed: bool = False) -> None:
+        super().__init__(matrix.shape[0], matrix.shape[1], matrix.dtype, matrix.device, summed)
+        self.matrix, self.dropout = matrix, dropout
+
+    def _run(self, out: Outputs) -> None:
+        if self.dropout is None and out.sums is None and out.bound is None:
+            kernels.cast(QTensor(self.matrix), out.target, out.transposed, out.amax)
+        else:
+            producers.recast(QTensor(self.matrix), out, self.dropout)
+
+    def plain(self) -> torch.Tensor:
+        if self.dropout is not None:
+            return super().plain()
+        if self._sums is not None:
+            self.write(Outputs())
+        return self.matrix
+
+
+class Rescaled(_BySquares):
+    """A matrix that is already there in FP8."""
+
+    def __init__(self, stored: QTensor, dtype: torch.dtype) -> None:
+        super().__init__(stored.rows, stored.columns, dtype, stored.device)
+        self.stored = stored
+
+    def _run(self, out: Outputs) -> None:
+        producers.recast(self.stored, out)
+
+
+def _first_and_up(inputs: Sequence[QTensor]) -> tuple[QTensor, QTensor | None]:
+    return inputs[0], inputs[1] if len(inputs) > 1 else None
+
+
+def activation_inputs(kind: Activation, x: torch.Tensor) -> list[QTensor]:
+    """SwiGLU takes gate and up side by side, in that order."""
+    return [QTensor(part) for part in x.chunk(2, 1)] if kind == "swiglu" else [QTensor(x)]
+
+
+class Activated(_BySquares):
+    """An activation function of `inputs` + `bias`. `saved` and `saved_bias` are the same function's inputs again."""
+
+    def __init__(
+        self,
+        kind: Activation,
+        inputs: Sequence[QTensor],
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
+        compact: bool = False,
+    ) -> None:
+        first = inputs[0].data
+        super().__init__(first.shape[0], first.shape[1], dtype, first.device)
+        self.kind, self.inputs, self.bias = kind, inputs, bias
+        self._copies = [self.tiles() for _ in inputs] if compact else []
+        self.saved, self.saved_bias = (self._copies, None) if compact else (inputs, bias)
+
+    def _run(self, out: Outputs) -> None:
+        producers.activate(self.kind, *_first_and_up(self.inputs), self.bias, out, *self._copies)
+
+
+class ActivationGradient(_BySquares):
+    """The gradient of `Activated`'s inputs, side by side."""
+
+    def __init__(
+        self, kind: Activation, inputs: Sequence[QTensor], bias: torch.Tensor | None, grad: torch.Tensor, summed: bool
+    ) -> None:
+        super().__init__(grad.shape[0], len(inputs) * grad.shape[1], grad.dtype, grad.device, summed)
+        self.kind, self.inputs, self.bias, self.grad = kind, inputs, bias, grad
+
+    def _run(self, out: Outputs) -> None:
+        producers.activate_backward(self.kind, *_first_and_up(self.inputs), self.bias, self.grad, out)
+
+
+class Renormalized(_BySquares):
+    """What `Normalized` gave, from what it saved."""
+
+    def __init__(self, saved: QTensor, norm: Norm, dtype: torch.dtype) -> None:
+        super().__init__(saved.data.shape[0], saved.data.shape[1], dtype, saved.data.device)
+        self.saved, self.norm = saved, norm
+
+    def _run(self, out: Outputs) -> None:
+        producers.renormalize(self.saved, self.norm, out)
+
+
+class PackedGradient(_BySquares):
+    """The gradient of the packed QKV, from those of attention's inputs."""
+
+    def __init__(self, grads: Rotation, summed: bool) -> None:
+        positions, batch, heads, channels = grads.queries.shape
+        columns = (heads + 2 * grads.keys.shape[2]) * channels
+        super().__init__(positions * batch, columns, grads.queries.dtype, grads.queries.device, summed)
+        self.grads = grads
+
+    def _run(self, out: Outputs) -> None:
+        producers.rotate_backward(self.grads, out)
+
+
+class _ByRows(FusedCast):
+    """These kernels need whole rows, so the transpose is made from the FP8 result: that reads one byte, not two.
+
+    Under power-of-two scales this rounds again only what is 2^15 times smaller than its tile's largest value.
+    """
+
+    @abc.abstractmethod
+    def _run(self, target: QTensor | None, out: Outputs) -> None: ...
+
+    def write(self, out: Outputs) -> None:
+        target, transposed = out.target, out.transposed
+        if transposed is None:
+            self._run(target, out)
+            return
+        if target is None and transposed.block is Block.TENSOR:
+            target = QTensor(transposed.data.new_empty(self.rows, self.columns), transposed.scale, Block.TENSOR)
+        target = target or self.tiles(transposed.format)
+        self._run(target, out)
+        if target.scale is not None and target.scale is transposed.scale:
+            kernels.transpose(target.data, transposed.data)
+        elif out.bound is None:
+            kernels.cast(target, None, transposed)
+        else:
+            producers.recast(target, Outputs(transposed=transposed, bound=out.bound, guard=out.guard))
+
+
+class Normalized(_ByRows):
+    """The norm of `total`, which is x + dropout(addend + bias), or x without an addend. `saved` holds `total`."""
+
+    def __init__(
+        self,
+        x: torch.Tensor,
+        norm: Norm,
+        compact: bool = False,
+        addend: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
+        dropout: Dropout | None = None,
+    ) -> None:
+        super().__init__(x.shape[0], x.shape[1], x.dtype, x.device)
+        self.total = x if addend is None else self._empty()
+        self._sum = x, addend, bias, dropout, None if addend is None else self.total
+        self.norm, self._copy = norm, self.tiles() if compact else None
+        self.saved = self._copy or QTensor(self.total)
+
+    def _run(self, target: QTensor | None, out: Outputs) -> None:
+        producers.add_norm(*self._sum, self.norm, target, out.amax, out.bound, self._copy, out.guard)
+
+
+class NormGradient(_ByRows):
+    """The gradient of `Normalized`'s addend. `total` is that of its x, with the `residual` stream's own added."""
+
+    def __init__(
+        self,
+        grad: torch.Tensor,
+        saved: QTensor,
+        norm: Norm,
+        residual: torch.Tensor | None = None,
+        dropout: Dropout | None = None,
+        summed: bool = False,
+    ) -> None:
+        super().__init__(grad.shape[0], grad.shape[1], grad.dtype, grad.device)
+        self.total, self.dropout = self._empty(), dropout
+        self._wanted = True, norm.bias is not None, summed
+        groups = min(_MOST_GROUPS, -(-self.rows // (32 if self.device.type == "cpu" else 4)))
+        planes = 3 if summed else sum(self._wanted)
+        self._sums = torch.empty(planes, groups, self.columns, dtype=torch.float32, device=self.device)
+        self._inputs = grad, saved, norm, residual
+
+    def _run(self, target: QTensor | None, out: Outputs) -> None:
+        producers.norm_backward(
+            *self._inputs, self.total, self._sums, self.dropout, target, out.amax, out.bound, out.guard
+        )
+
+    def plain(self) -> torch.Tensor:
+        if self.dropout is not None:
+            return super().plain()
+        self.write(Outputs())
+        return self.total
+
+    def vector_grads(self) -> list[torch.Tensor | None]:
+        """Of the gain, of the norm's bias, and of the addend's bias if `summed`."""
+        sums = self._sums.sum(1).to(self.dtype)
+        return [sums[plane] if wanted else None for plane, wanted in enumerate(self._wanted)]

@@ -1,0 +1,165 @@
+"""The optimizer's `state_dict`: plain tensors that `torch.load(weights_only=True)` reads, under a format version.
+
+What belongs to the run and to no parameter is under "fp8", and once more in the first parameter group, because
+`torch.distributed.checkpoint.state_dict` keeps only "state" and "param_groups". That package also takes equal keys on
+several ranks for replicas, so a shard's entries lie under a key that names its rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fp8.formats import Block, get_format
+from fp8.optimizer.state_view import entry_of
+from fp8.parameter import masters
+from fp8.parameter.state import ParameterState, second_moment
+from fp8.parameter.tensors import Weight, slot_of
+from fp8.qtensor import QTensor
+
+if TYPE_CHECKING:
+    from fp8.optimizer.adamw import AdamW
+
+VERSION = 1
+_PARTS = ("weight", "master", "exp_avg", "exp_avg_sq")
+
+
+def check_group(group: Mapping[str, Any]) -> None:
+    """Refuse the options of PyTorch's Adam that a step would otherwise ignore."""
+    for option in ("amsgrad", "maximize", "differentiable"):
+        if group.get(option):
+            raise ValueError(f"fp8.AdamW does not support Adam's {option}=True")
+    if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
+        raise ValueError("Adam's weight_decay is an L2 penalty, which is not supported: use AdamW")
+
+
+def stored_parts(slot: ParameterState) -> dict[str, QTensor]:
+    """The owned rows of all that cannot be derived. The weight can be, from a full master."""
+    return {"exp_avg": slot.exp_avg, "exp_avg_sq": slot.exp_avg_sq, **masters.master_parts(slot)}
+
+
+def load_parts(slot: ParameterState, parts: Mapping[str, QTensor]) -> None:
+    """Set the owned rows from another slot's `stored_parts`: byte for byte where the formats agree."""
+    masters.install(slot, parts)
+    _load_moments(slot, parts)
+
+
+def _load_moments(slot: ParameterState, parts: Mapping[str, QTensor]) -> None:
+    if not masters.copy_bytes(stored_parts(slot), parts, "exp_avg", "exp_avg_sq"):
+        slot.assign_moments(parts["exp_avg"].dequantize(), second_moment(parts["exp_avg_sq"]))
+
+
+def _parameters(optimizer: AdamW) -> list[torch.nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _shard_key(slot: ParameterState) -> str:
+    return f"rows_{slot.owned.start}_to_{slot.owned.stop}"
+
+
+def export(optimizer: AdamW, groups: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+    """`groups` are the parameter groups as they are saved, with numbers for parameters; by default the optimizer's."""
+    numbers: dict[torch.nn.Parameter, int] = {}
+    for index, parameter in enumerate(_parameters(optimizer)):
+        numbers.setdefault(parameter, index)
+    state = {}
+    for parameter, index in numbers.items():
+        if (slot := slot_of(parameter)) is None:
+            continue
+        slot.sync_master()
+        own: dict[str, Any] = {"rows": [slot.owned.start, slot.owned.stop]}
+        for name, part in stored_parts(slot).items():
+            # A checkpoint is read into these tensors and into the model's in any order, so they must not overlap.
+            shared = name in ("weight", "master") and isinstance(parameter, Weight)
+            own.update(_entries(name, masters.copied(part, slot.device) if shared else part))
+        state[index] = {"step": entry_of(slot, "step"), "grad_format": slot.grad.wire.format.name}
+        state[index].update({_shard_key(slot): own} if slot.sharded else own)
+        if added := optimizer.state.added.get(parameter):
+            state[index]["added"] = dict(added)
+    clock = optimizer.clock
+    run = {"version": VERSION, "seed": clock.seed, "step": clock.step, "scaling": optimizer.scaling_state()}
+    run["skipped"] = int(optimizer.skipped_steps)
+    first, *others = groups or ({**g, "params": [numbers[p] for p in g["params"]]} for g in optimizer.param_groups)
+    return {"state": state, "param_groups": [{**first, "fp8": dict(run)}, *others], "fp8": run}
+
+
+def _run(saved: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    return saved.get("fp8") or next((group["fp8"] for group in saved["param_groups"] if "fp8" in group), None)
+
+
+def _check(optimizer: AdamW, saved: Mapping[str, Any]) -> dict[ParameterState, Mapping[str, Any]]:
+    """Pair each saved entry with its slot, or raise before anything has been changed."""
+    run = _run(saved)
+    if run is not None and run["version"] > VERSION:
+        raise ValueError(f"this optimizer state has format {run['version']}, and this release reads up to {VERSION}")
+    if run is None and any("grad_format" in entry for entry in saved["state"].values()):
+        raise ValueError("this optimizer state has lost its 'fp8' entry")
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"the saved parameter groups have sizes {sizes[0]}, and the optimizer's have {sizes[1]}")
+    for group in saved["param_groups"]:
+        check_group(group)
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    entries: dict[ParameterState, Mapping[str, Any]] = {}
+    for key, parameter in zip(keys, _parameters(optimizer), strict=True):
+        entry = saved["state"].get(key)
+        if not entry or not parameter.numel():
+            continue
+        if not (parameter.requires_grad or slot_of(parameter) or optimizer.adopts):
+            continue
+        slot = optimizer.slot_for(parameter)
+        entry = {**entry, **entry.get(_shard_key(slot), {})}
+        rows = range(slot.rows) if run is None else range(*entry.get("rows", (-1, 0)))
+        if (run is not None and rows != slot.owned) or _part(entry, "exp_avg").data.numel() != len(rows) * slot.columns:
+            raise ValueError(f"the saved state of {slot.name} has another shape, or is another rank's shard")
+        if run is not None and _part(entry, "exp_avg").columns != slot.columns:
+            raise ValueError(f"the saved state of {slot.name} has another shape")
+        entry["step"] = float(entry["step"])
+        entries[slot] = entry
+    return entries
+
+
+def restore(optimizer: AdamW, saved: Mapping[str, Any]) -> None:
+    entries, run = _check(optimizer, saved), _run(saved)
+    optimizer.finish_weights()
+    for group, values in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        group.update({key: value for key, value in values.items() if key not in ("params", "fp8")})
+    optimizer.state.added = {slot.parameter: dict(each["added"]) for slot, each in entries.items() if "added" in each}
+    for index, slot in enumerate(optimizer.slots):
+        entry = entries.get(slot)
+        optimizer.steps[index] = 0 if entry is None else entry["step"]
+        if entry is None:
+            slot.exp_avg.zero_()
+            slot.exp_avg_sq.zero_()
+        elif run is None:
+            m, v = (entry[name].reshape(slot.rows, -1) for name in ("exp_avg", "exp_avg_sq"))
+            slot.assign_moments(m[slot.owned.start : slot.owned.stop], v[slot.owned.start : slot.owned.stop])
+        else:
+            names = [name for name in _PARTS if name in entry or f"{name}_bytes" in entry]
+            parts = {name: _part(entry, name, slot.device) for name in names}
+            masters.load(slot, parts)
+            _load_moments(slot, parts)
+            if slot.grad.widen_after is not None and entry["grad_format"] == "bf16":
+                slot.grad.convert(get_format("bf16"))
+    if run is not None:
+        optimizer.clock.seed, optimizer.clock.step = run["seed"], run["step"]
+        optimizer.skipped_steps.fill_(run["skipped"])
+        optimizer.load_scaling_state(run.get("scaling", {}))
+    optimizer.gather_weights()
+
+
+def _entries(name: str, part: QTensor) -> dict[str, Any]:
+    """Scaled values go as bytes, which `pickle` can take, and under a name that no stock optimizer would misread."""
+    if part.scale is None:
+        return {name: part.data}
+    described = {"bytes": part.data.view(torch.uint8), "format": part.format.name}
+    return {f"{name}_{key}": v for key, v in {**described, "scale": part.scale, "block": part.block.value}.items()}
+
+
+def _part(entry: Mapping[str, Any], name: str, device: torch.device | None = None) -> QTensor:
+    if name in entry:
+        return QTensor(entry[name].to(device))
+    data = entry[f"{name}_bytes"].to(device).view(get_format(entry[f"{name}_format"]).dtype)
+    return QTensor(data, entry[f"{name}_scale"].to(device), Block(entry[f"{name}_block"]))

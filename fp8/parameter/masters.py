@@ -1,0 +1,161 @@
+"""What a user's write to an FP8 weight does to its master, which holds finer digits than any read shows.
+
+- Values that were read from the weight and come back unchanged, or slightly edited, keep those digits.
+- A master that is overwritten after the weight was copied waits on the host until the next step, and returns if the
+  copy is written back: that is how averaged weights are swapped in for an evaluation.
+- Loading an optimizer's state never changes a weight. A saved master that does not belong to the present weight waits
+  in the same way for the model's state, so the two load in either order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from fp8 import kernels
+from fp8.formats import E4M3, FP32, INT8
+from fp8.qtensor import QTensor
+from fp8.quantization import quantize
+
+if TYPE_CHECKING:
+    from fp8.parameter.state import ParameterState
+
+Parts = Mapping[str, QTensor]  # the owned rows of a "weight", a "master" or both
+_WAITING = 2  # masters kept for one weight: enough for a swap within a swap
+
+
+def master_parts(slot: ParameterState) -> dict[str, QTensor]:
+    """The owned rows of the master and of the weight, unless that can be derived from a full master."""
+    parts = {} if slot.master is None else {"master": slot.master}
+    if slot.master is None or slot.master.format is INT8:
+        parts["weight"] = slot.owned_weight
+    return parts
+
+
+def copied(part: QTensor, device: torch.device | str) -> QTensor:
+    data, *scale = (tensor.to(device, copy=True) for tensor in part.tensors())
+    return QTensor(data, scale[0] if scale else None, part.block)
+
+
+def copy_bytes(targets: Parts, sources: Parts, *names: str) -> bool:
+    """Copy the named parts if all their formats agree, and say whether they did."""
+
+    def layout(part: QTensor | None) -> object:
+        return None if part is None else (part.data.dtype, None if part.scale is None else part.block)
+
+    if any(layout(targets.get(name)) != layout(sources.get(name)) for name in names):
+        return False
+    for name in filter(targets.__contains__, names):
+        for target, source in zip(targets[name].tensors(), sources[name].tensors(), strict=True):
+            target.copy_(source)
+    return True
+
+
+def install(slot: ParameterState, parts: Parts) -> None:
+    """Set the owned rows of the master and the weight: byte for byte where the formats agree."""
+    if copy_bytes(master_parts(slot), parts, "weight", "master"):
+        slot.refresh_weight()
+    else:
+        slot.assign(_values(parts), slot.owned.start)
+
+
+def _values(parts: Parts) -> torch.Tensor:
+    if "weight" in parts:
+        return kernels.master_values(parts["weight"], parts.get("master"))
+    return parts["master"].dequantize()
+
+
+def _rounding(slot: ParameterState, parts: Parts) -> torch.Tensor:
+    """What a read of the FP8 weight showed when `parts` were its state."""
+    weight = parts["weight"] if "weight" in parts else quantize(parts["master"], E4M3, slot.weight.block)
+    return weight.dequantize(slot.dtype)
+
+
+def _set_aside(slot: ParameterState, parts: Parts) -> None:
+    if slot.optimizer is not None:
+        waiting = slot.optimizer.waiting_masters.setdefault(slot, [])
+        waiting.append({name: copied(part, "cpu") for name, part in parts.items() if name in ("weight", "master")})
+        del waiting[:-_WAITING]
+
+
+def _recall(slot: ParameterState, owned: torch.Tensor) -> Parts | None:
+    """The waiting master of which these values are a copy."""
+    waiting = [] if slot.optimizer is None else slot.optimizer.waiting_masters.get(slot, [])
+    for index in reversed(range(len(waiting))):
+        parts = {name: copied(part, slot.device) for name, part in waiting[index].items()}
+        if any(torch.equal(owned, seen.float()) for seen in (_values(parts).to(slot.dtype), _rounding(slot, parts))):
+            return parts
+    return None
+
+
+def before_write(slot: ParameterState) -> None:
+    """Set the master aside if the user holds a copy of the weight."""
+    if slot.copied_at == slot.clock.step and slot.master is not None and slot.owned:
+        _set_aside(slot, master_parts(slot))
+    slot.copied_at = None
+
+
+def overwrite(slot: ParameterState, values: torch.Tensor, *, loading: bool) -> None:
+    """Take a user's FP32 values for the whole weight. Those that come from a state dict are never taken for edits."""
+    rows = slice(slot.owned.start, slot.owned.stop)
+    values = values.reshape(slot.rows, slot.columns)
+    recalled = _recall(slot, values[rows]) if slot.owned else None
+    if recalled is not None:
+        before_write(slot)
+        slot.assign(values)
+        install(slot, recalled)
+        return
+    rounded, master = slot.weight.dequantize(slot.dtype).float(), slot.master_values()
+    exported = master.to(slot.dtype).float()
+    if torch.equal(values, rounded) or (not slot.sharded and torch.equal(values, exported)):
+        return
+    merged = values.clone()
+    merged[rows] = _with_finer_digits(values[rows], master, exported, rounded[rows], loading=loading)
+    before_write(slot)
+    slot.assign(merged)
+
+
+def _with_finer_digits(
+    values: torch.Tensor, master: torch.Tensor, exported: torch.Tensor, rounded: torch.Tensor, *, loading: bool
+) -> torch.Tensor:
+    """`values`, with what the master knows beyond the read from which they were computed, if there was one."""
+    nonzero = values != 0
+    for seen in (exported, rounded):  # a mask, a clamp or new rows; chance leaves far fewer than a quarter unchanged
+        unchanged = (values == seen) & nonzero
+        if 4 * int(unchanged.sum()) > int(nonzero.sum()):
+            return torch.where(unchanged, master, values)
+    if loading:
+        return values
+    # A small edit, as in `p.data = 0.999 * p.data`. Values near the master would contain its finer digits, and an edit
+    # of the rounding does not. The bound on the edit's size keeps the noise in that test under a sixth.
+    edit, finer = values - rounded, master - rounded
+    energy, bound = finer.square().sum(), min(8.0, math.sqrt(values.numel()) / 6)
+    if edit.square().sum() < bound**2 * energy and (edit * finer).sum() < energy / 2:
+        return torch.where(nonzero, master + edit, values)
+    return values
+
+
+def load(slot: ParameterState, parts: Parts) -> None:
+    """Take the master from an optimizer's saved state, without changing what the weight stands for."""
+    if not slot.owned:
+        return
+    if slot.weight.scale is None:  # where a plain weight is not its master's rounding, the weight counts
+        if slot.master is not None and not copy_bytes(master_parts(slot), parts, "weight", "master"):
+            kernels.cast(QTensor(_values(parts)), slot.master)
+    elif _belongs(slot, parts):
+        install(slot, parts)
+    else:
+        _set_aside(slot, parts)
+
+
+def _belongs(slot: ParameterState, parts: Parts) -> bool:
+    """Whether the present weight is the saved one, as the model's dtype and this level's master have rounded it."""
+    if torch.equal(slot.owned_weight.dequantize(slot.dtype), _rounding(slot, parts)):
+        return True
+    saved, limits = _values(parts), torch.finfo(slot.dtype)
+    relative = limits.eps + (0.0 if slot.storage.master is FP32 else 2.0**-10)
+    allowed = relative * (saved.abs() + 2.0**-10 * saved.abs().max() + limits.tiny)
+    return bool(((slot.master_values() - saved).abs() <= allowed).all())

@@ -1,0 +1,321 @@
+"""Everything that training keeps for one parameter. All of it is allocated here, so this is also the memory ledger."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from fp8 import kernels
+from fp8.formats import BLOCK_SIZE, E4M3, FP16, FP32, INT8, Block, Format, get_format
+from fp8.kernels import AdamState, AdamStep, Noise
+from fp8.kernels.multi_tensor import adamw_alone
+from fp8.parameter import masters
+from fp8.parameter.main_grad import Accumulator, Clock
+from fp8.parameter.stored import CHANGED_LAYOUT
+from fp8.parameter.tensors import Gradient, Weight, plain, slot_of
+from fp8.qtensor import QTensor
+from fp8.quantization import quantize, store
+from fp8.recipe import ONE_BYTE_MICRO_BATCHES, Recipe
+from fp8.wire import Wire
+
+if TYPE_CHECKING:
+    from fp8.optimizer.adamw import AdamW
+
+# "other" is any matrix that is not multiplied in FP8: a convolution, or a linear layer kept in the model's dtype.
+Kind = Literal["linear", "embedding", "other", "vector"]
+_CHUNK_ELEMENTS = 1 << 20  # plain PyTorch arithmetic on state goes in pieces, to keep its temporaries small
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The formats of one parameter's state."""
+
+    weight: Block | None  # the blocks of an E4M3 weight; None for a plain one
+    master: Format | None  # INT8 for a residual; None if the weight is its own master
+    grad: Format
+    exp_avg: Format
+    exp_avg_sq: Format
+    grad_link: Format
+    widen_after: int | None = None
+
+    @staticmethod
+    def of(recipe: Recipe, kind: Kind, dtype: torch.dtype) -> Storage:
+        """What `recipe` gives a parameter of this kind in a model of this dtype."""
+        link = get_format(recipe.grad_link)
+        if kind == "vector":
+            master = None if dtype == torch.float32 else FP32
+            return Storage(None, master, FP32, FP32, FP32, FP32 if link.scaled else link)
+        fp8 = {"linear": recipe.weight, "embedding": recipe.embedding_weight, "other": "native"}[kind] == "e4m3"
+        masters = {"fp32": FP32, "fp16": FP16, "residual": INT8 if fp8 else FP16, "none": None if fp8 else FP16}
+        grad = recipe.grad if kind == "linear" else recipe.embedding_grad
+        return Storage(
+            weight=(Block.SQUARE if recipe.blockwise_weights else Block.TENSOR) if fp8 else None,
+            master=masters[recipe.master] if fp8 or dtype != torch.float32 else None,
+            grad=E4M3 if grad == "auto" else get_format(grad),
+            exp_avg=get_format(recipe.exp_avg),
+            exp_avg_sq=get_format(recipe.exp_avg_sq),
+            grad_link=link,
+            widen_after=ONE_BYTE_MICRO_BATCHES if grad == "auto" else None,
+        )
+
+
+def slot_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """A parameter as a matrix: a vector is one row, and a kernel of several dimensions one row per output."""
+    count = torch.Size(shape).numel()
+    return (shape[0], count // shape[0]) if len(shape) > 1 and count else (1, count)
+
+
+def empty_parameter(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, block: Block | None
+) -> torch.nn.Parameter:
+    """An uninitialised parameter: E4M3 with these blocks, or plain."""
+    if block is None:
+        return torch.nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device=device))
+    return torch.nn.Parameter(Weight(QTensor.empty(shape[0], shape[1], E4M3, block, device), dtype))
+
+
+class ParameterState:
+    """A parameter with its gradient, and the master and moments of the rows that this rank owns."""
+
+    def __init__(
+        self,
+        name: str,
+        parameter: torch.nn.Parameter,
+        storage: Storage,
+        clock: Clock,
+        *,
+        cuts: Sequence[int] | None = None,
+        rank: int = 0,
+        sharded: bool = False,
+        part: int = 0,
+        counted: bool = True,
+    ) -> None:
+        """`cuts[r]` rows fall to data-parallel rank r, which reduces them, and owns them if `sharded`.
+
+        `part` tells the tensor-parallel pieces of one parameter apart. `counted` is false for a copy of a parameter
+        that another rank counts in the gradient norm. The master is unset until `assign` is called.
+        """
+        self.name, self.parameter, self.storage, self.clock = name, parameter, storage, clock
+        self.rows, self.columns = slot_shape(parameter.shape)
+        self.cuts = tuple(cuts or (self.rows,))
+        self.share = range(sum(self.cuts[:rank]), sum(self.cuts[: rank + 1]))
+        self.sharded = sharded and len(self.cuts) > 1
+        self.owned = self.share if self.sharded else range(self.rows)
+        self.part, self.counted = part, counted
+        self.on_gradient: Callable[[ParameterState], None] | None = None
+        self.optimizer: AdamW | None = None
+        self.dtype, self.device = parameter.dtype, parameter.device
+        self.noise_label = "state", name, part
+        self.copied_at: int | None = None  # the step at which a user last took a copy of the weight
+        self._addressed = not isinstance(parameter, Weight | FakeTensor)
+
+        wire = Wire.empty(self.rows, self.columns, storage.grad, self.device)
+        self.grad = Accumulator(wire, clock, (name, part, rank), storage.widen_after)
+        self.master = None if storage.master is None else self._state(storage.master)
+        self.exp_avg, self.exp_avg_sq = self._state(storage.exp_avg), self._state(storage.exp_avg_sq)
+        self._view = Gradient(self.grad, parameter)
+        parameter.__dict__["fp8_slot"] = self
+        trainable = parameter.requires_grad  # one that is frozen for now takes no hooks
+        parameter.requires_grad_(True).register_post_accumulate_grad_hook(_after_backward)
+        parameter.requires_grad_(trainable)
+
+    def face_users(self) -> None:
+        """Pay a little at each step for what a user's code may do, and the trainer's does not."""
+        self._view.track_aliases()
+        if isinstance(self.parameter, Weight):
+            self.parameter.track_aliases()
+        self._pin = weakref.ref(self.parameter)  # `torch.utils.swap_tensors` refuses a tensor that has one
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A pickled parameter leaves its training state behind, in a form that `weights_only` loading accepts."""
+        return OrderedDict, ()
+
+    def _state(self, fmt: Format) -> QTensor:
+        if fmt is INT8:
+            return QTensor(torch.zeros(len(self.owned), self.columns, dtype=torch.int8, device=self.device))
+        return QTensor.empty(len(self.owned), self.columns, fmt, Block.TILE, self.device).zero_()
+
+    @property
+    def weight(self) -> QTensor:
+        """All rows of the weight, as stored."""
+        parameter = self.parameter
+        if isinstance(parameter, Weight):
+            return parameter.stored
+        self._check_parameter()
+        if not parameter.is_contiguous():  # its `.data` was set
+            parameter.data = parameter.data.contiguous()
+        return QTensor(parameter.detach().view(self.rows, self.columns))
+
+    def _check_parameter(self) -> None:
+        """A plain parameter's `.data` can be set to anything."""
+        now = self.parameter
+        if (now.dtype, now.device, now.shape) != (self.dtype, self.device, self._view.shape):
+            raise RuntimeError(f"{self.name} has changed: {CHANGED_LAYOUT}")
+
+    @property
+    def owned_weight(self) -> QTensor:
+        return self.weight.slice_rows(self.owned.start, self.owned.stop)
+
+    @property
+    def owned_grad(self) -> QTensor:
+        return self.grad.matrix.slice_rows(self.owned.start, self.owned.stop)
+
+    def take_gradient(self) -> bool:
+        """Move a plain `.grad`, as autograd leaves the first one, into the accumulator. True if there is a gradient."""
+        grad = self.parameter.grad
+        if grad is not None and not (type(grad) is Gradient and grad.accumulator is self.grad):
+            values = plain(grad)
+            if self._view.aliases is not None:
+                self._begin_sum()
+            self.grad.overwrite(values)
+            self.parameter.grad = self._view
+        return grad is not None
+
+    def require_gradient(self) -> None:
+        """Give a parameter that this rank did not use a gradient of zeros."""
+        if not self.take_gradient():
+            if self._view.aliases is not None:
+                self._begin_sum()
+            self.grad.zero()
+            self.parameter.grad = self._view
+
+    def _begin_sum(self) -> None:
+        """The buffer is about to be used again, so a user who kept the last `.grad` gets a copy of it."""
+        self._check_parameter()
+        last, view = weakref.ref(self._view), Gradient(self.grad, self.parameter)
+        view.aliases = self._view.aliases
+        self._view = view
+        kept = last()
+        view.release_aliases(*(() if kept is None else (kept,)))
+
+    def changed(self) -> None:
+        """Tell autograd and the caches of quantised copies that the weight's storage was written."""
+        torch.autograd.graph.increment_version(self.parameter)
+
+    def _chunks(self, rows: range) -> list[tuple[int, int]]:
+        height = BLOCK_SIZE * max(1, _CHUNK_ELEMENTS // (BLOCK_SIZE * max(1, self.columns)))
+        return [(start, min(start + height, rows.stop)) for start in range(rows.start, rows.stop, height)]
+
+    def assign(self, values: torch.Tensor, start: int = 0) -> None:
+        """Set the weight and the master from precise values: the whole parameter, or stripes from row `start` on.
+
+        A weight under one scale must be set whole.
+        """
+        if values.numel() == 0:
+            return
+        source = QTensor.of(values.reshape(-1, self.columns))
+        weight, master = self.weight, self.master
+        if weight.scale is not None and weight.block is Block.TENSOR and source.rows != self.rows:
+            raise ValueError(f"{self.name} has one scale, so it cannot be set in parts")
+        if master is not None and master.format is not INT8:
+            source = quantize(source, master.format)  # the weight is always the rounding of the stored master
+        store(source, weight.slice_rows(start, start + source.rows))
+        kept = range(max(start, self.owned.start), min(start + source.rows, self.owned.stop))
+        for low, high in self._chunks(kept) if master is not None else ():
+            assert master is not None
+            piece = source.slice_rows(low - start, high - start)
+            target = master.slice_rows(low - self.owned.start, high - self.owned.start)
+            if master.format is INT8:
+                target.data.copy_(kernels.residual_of(piece.dequantize(), weight.slice_rows(low, high)))
+            else:
+                kernels.cast(piece, target)
+        self.changed()
+
+    def overwrite(self, values: torch.Tensor, exported: torch.Tensor | None = None) -> None:
+        """Take FP32 values for the whole FP8 weight, as from a state dict. `exported` is not needed."""
+        masters.overwrite(self, values, loading=True)
+
+    def sync_master(self) -> None:
+        """Bring into the master whatever was written straight to a plain weight, as the next step would."""
+        weight, master = self.owned_weight, self.master
+        if master is None or weight.scale is not None:
+            return
+        for low, high in self._chunks(range(weight.rows)):
+            held, written = master.slice_rows(low, high), weight.slice_rows(low, high)
+            if not torch.equal(held.dequantize(self.dtype), written.data):
+                kernels.cast(QTensor(kernels.master_values(written, held)), held)
+
+    def refresh_weight(self) -> None:
+        """Derive the owned rows of the weight from a full master whose bytes were just restored."""
+        if self.master is not None and self.master.format is not INT8 and self.owned:
+            store(self.master, self.owned_weight)
+        self.changed()
+
+    def master_values(self) -> torch.Tensor:
+        """The FP32 values that the optimizer updates, for the owned rows."""
+        weight = self.owned_weight
+        values = torch.empty(weight.data.shape, dtype=torch.float32, device=self.device)
+        for low, high in self._chunks(range(weight.rows)):
+            master = None if self.master is None else self.master.slice_rows(low, high)
+            values[low:high] = kernels.master_values(weight.slice_rows(low, high), master)
+        return values
+
+    def assign_moments(self, exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor, start: int | None = None) -> None:
+        """Set Adam's m and v from their values, for the owned rows or for those of them from row `start` on."""
+        if exp_avg.numel() == 0:
+            return
+        m, v = (moment.to(self.device, torch.float32).reshape(-1, self.columns) for moment in (exp_avg, exp_avg_sq))
+        low = 0 if start is None else start - self.owned.start
+        kernels.cast(QTensor(m.contiguous()), self.exp_avg.slice_rows(low, low + len(m)))
+        target = self.exp_avg_sq.slice_rows(low, low + len(v))
+        kernels.cast(QTensor(v.sqrt() if holds_root(target) else v.contiguous()), target)
+        if target.scale is not None:  # as in a step, v must not flush to zero under a non-zero m
+            codes = target.data.view(torch.int8 if holds_root(target) else torch.int16)
+            codes.masked_fill_((codes == 0) & ((m != 0) | (v != 0)), 1)
+
+    def placement(self) -> tuple[object, ...]:
+        """What differs once an `adam_state` is out of date: a sum can widen, and a plain weight's `.data` be set."""
+        return self, self.grad.matrix, self._addressed and self.parameter.is_contiguous() and self.parameter.data_ptr()
+
+    def adam_state(self, factors_row: int) -> AdamState:
+        """The owned rows as the AdamW kernels take them."""
+        matrices = self.owned_weight, self.master, self.owned_grad, self.exp_avg, self.exp_avg_sq
+        return AdamState(*matrices, factors_row, self.owned.start)
+
+    def update(self, step: AdamStep, factors: torch.Tensor) -> None:
+        """One AdamW step on the owned rows of this slot alone. `factors` is as `kernels.adamw` takes it."""
+        self.changed()
+        if self.owned:
+            noise = Noise.keyed(self.clock.seed, self.clock.step, *self.noise_label)
+            adamw_alone(kernels.adamw, self.adam_state(0), step, factors[None], noise.key)
+
+    def ledger(self) -> dict[str, int]:
+        """The bytes held, scales and padding included."""
+        state = (self.master, self.exp_avg, self.exp_avg_sq)
+        return {
+            "weights": self.weight.nbytes,
+            "gradients": self.grad.wire.buffer.numel(),
+            "optimizer": sum(part.nbytes for part in state if part is not None),
+        }
+
+
+@torch._disable_dynamo
+def _after_backward(parameter: torch.Tensor) -> None:
+    """Not a method: the garbage collector cannot see through this kind of hook, so it would keep the slot for ever."""
+    slot = slot_of(parameter)
+    assert slot is not None
+    if torch.is_grad_enabled() and parameter.grad is not None and parameter.grad.requires_grad:
+        # After `backward(create_graph=True)`. The accumulator would lose the graph, so the step takes this gradient.
+        if slot.on_gradient is None:
+            return
+        raise RuntimeError("backward(create_graph=True) is not supported with data parallelism: use autograd.grad")
+    slot.take_gradient()
+    if slot.on_gradient is not None:
+        slot.on_gradient(slot)
+
+
+def holds_root(exp_avg_sq: QTensor) -> bool:
+    """A one-byte second moment stores the square root, which halves the range of exponents it must cover."""
+    return exp_avg_sq.data.element_size() == 1
+
+
+def second_moment(exp_avg_sq: QTensor) -> torch.Tensor:
+    """Adam's v, in FP32."""
+    values = exp_avg_sq.dequantize()
+    return values.square_() if holds_root(exp_avg_sq) else values

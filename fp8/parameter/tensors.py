@@ -1,0 +1,300 @@
+"""FP8 weights and accumulated gradients, as the tensors that PyTorch sees. `stored` has what they share."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fp8.formats import BLOCK_SIZE, E4M3, Block
+from fp8.parameter import masters
+from fp8.parameter.stored import Stored
+from fp8.qtensor import QTensor
+from fp8.quantization import amax_of, store
+
+if TYPE_CHECKING:
+    from fp8.parameter.main_grad import Accumulator
+    from fp8.parameter.state import ParameterState
+
+aten = torch.ops.aten
+_FLOATS = torch.float32, torch.bfloat16, torch.float16
+
+
+def slot_of(parameter: torch.Tensor) -> ParameterState | None:
+    """The training state of a parameter, if our optimizer trains it."""
+    return parameter.__dict__.get("fp8_slot") or None  # a pickled slot comes back empty
+
+
+def version_of(weight: torch.Tensor) -> tuple[int, int] | None:
+    """What a quantised copy of a weight is cached under, or None where it cannot be.
+
+    Writes through `.data` move no version counter, so the library makes its plain weights `WatchedParameter`s.
+    """
+    slot = slot_of(weight)
+    return None if slot is None else (id(slot), slot.parameter._version)
+
+
+class WatchedParameter(torch.nn.Parameter):
+    """A plain weight whose quantised copy is cached for a step. Writes through its `.data` move its version too."""
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        torch.Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        torch.autograd.graph.increment_version(self)
+
+
+@dataclass
+class Unrounded:
+    """In a copy of a model, the values that were last written to a weight. A moving average would stall in FP8."""
+
+    values: torch.Tensor | None = None  # in the model's dtype; replaced, never written to
+    shown: bool = False  # whether reads give them: not after a mere load, which must match the model it came from
+
+
+class Weight(Stored):
+    """A matrix stored once, in E4M3. Writes go to its master if it has one, and in a copy to its `unrounded` values."""
+
+    description = "an FP8 weight"
+    unrounded: Unrounded | None = None
+    loading = False  # while `load_state_dict` runs
+    stored: QTensor
+
+    def __new__(cls, stored: QTensor, dtype: torch.dtype) -> Weight:
+        self = torch.Tensor._make_wrapper_subclass(cls, stored.data.shape, dtype=dtype, device=stored.device)
+        self.stored = stored
+        return self
+
+    def decoded(self) -> torch.Tensor:
+        kept = self.unrounded
+        if kept is not None and kept.values is not None and kept.shown:
+            return kept.values.clone()
+        return self.stored.dequantize(self.dtype)
+
+    # A compiler sees through the wrapper to these two tensors.
+    stored_data = property(lambda self: self.stored.data)
+    stored_scale = property(lambda self: self.stored.scale)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Block, torch.dtype]]:
+        return ["stored_data", "stored_scale"], (self.stored.block, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], kind: tuple[Block, torch.dtype], *_: object) -> Weight:
+        return Weight(QTensor(inner["stored_data"], inner["stored_scale"], kind[0]), kind[1])
+
+    def exported(self) -> torch.Tensor:
+        """The most precise values that this rank holds whole: the master's, or else the weight's own."""
+        slot = slot_of(self)
+        self.note_copy()
+        return self.decoded() if slot is not None and slot.sharded else self.precise().to(self.dtype)
+
+    def precise(self) -> torch.Tensor:
+        slot, kept = slot_of(self), self.unrounded
+        if slot is not None and not slot.sharded:
+            return slot.master_values()
+        if kept is not None and kept.values is not None:
+            return kept.values.to(torch.float32, copy=True)
+        values = self.stored.dequantize()
+        if slot is not None:
+            values[slot.owned.start : slot.owned.stop] = slot.master_values()
+        return values
+
+    def check_writable(self, operation: str) -> None:
+        if self.unrounded is None and slot_of(self) is None:
+            raise RuntimeError(
+                f"{operation} cannot write to a weight that was frozen in FP8, where a small change would be rounded "
+                "away: copy_ new values into it, or call fp8.revert(model) first"
+            )
+
+    def write(self, values: torch.Tensor) -> None:
+        slot = slot_of(self)
+        if slot is None:
+            self._store(values, shown=True)
+        elif not torch.equal(values, self.precise()):
+            masters.before_write(slot)
+            slot.assign(values)
+
+    def overwrite(self, source: torch.Tensor, *, loading: bool) -> None:
+        """`copy_`. With `loading`, the values come from a state dict."""
+        if isinstance(source, Weight) and source.stored is self.stored:
+            return
+        source = source.exported() if isinstance(source, Weight) else plain(source)
+        values, slot = source.to(self.device, self.dtype).float().expand(self.shape), slot_of(self)
+        if slot is None:
+            self._store(values, shown=not loading)
+        else:
+            precise = source.dtype == torch.float32  # a master can hold more than the model's dtype
+            masters.overwrite(slot, source.to(self.device).expand(self.shape) if precise else values, loading=loading)
+
+    def _store(self, values: torch.Tensor, *, shown: bool) -> None:
+        store(QTensor.of(values.contiguous()), self.stored)
+        if (kept := self.unrounded) is not None:
+            exact = values.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
+            kept.values = None if torch.equal(exact, self.stored.dequantize(self.dtype)) else exact
+            kept.shown = shown
+        torch.autograd.graph.increment_version(self)
+
+    def note_copy(self) -> None:
+        if (slot := slot_of(self)) is not None:
+            slot.copied_at = slot.clock.step
+
+    def stamp(self) -> int | None:
+        return None if self.is_inference() else self._version
+
+    def separate(self, others: list[Weight]) -> None:
+        stored, kept = masters.copied(self.stored, self.device), copy.copy(self.unrounded) or Unrounded()
+        for alias in others:
+            alias.__dict__.update(stored=stored, unrounded=kept, fp8_slot=None)
+
+    def _set_data(self, values: torch.Tensor) -> None:
+        own, other = slot_of(self), slot_of(values)
+        if own is not None and other is not None and own is not other and own.optimizer is other.optimizer:
+            raise RuntimeError(
+                f"{own.name} cannot share the memory of {other.name}: "
+                "tie the parameters themselves, as in a.weight = b.weight, or use copy_"
+            )
+        super()._set_data(values)
+
+    def _identity(self) -> object:
+        return self.stored
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """An embedding lookup, which decodes the chosen rows alone."""
+        stored, flat = self.stored, indices.reshape(-1)
+        assert stored.scale is not None
+        data = stored.data.view(torch.uint8).index_select(0, flat).view(stored.data.dtype)
+        shape = (*indices.shape, stored.columns)
+        if stored.block is Block.TENSOR:
+            return QTensor(data, stored.scale, Block.TENSOR, shape).dequantize(self.dtype)
+        return QTensor(data, stored.scale.index_select(0, flat // BLOCK_SIZE), Block.TILE, shape).dequantize(self.dtype)
+
+    def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in (aten.detach.default, aten.alias.default):
+            alias = Weight(self.stored, self.dtype)
+            alias.__dict__.update(fp8_slot=slot_of(self), unrounded=self.unrounded, aliases=self.aliases)
+            if self.aliases is not None:
+                self.aliases[id(alias)] = alias
+            return alias
+        if func is aten.embedding.default:
+            return self.rows(args[1])
+        if func is aten.copy_.default:
+            self.overwrite(args[1], loading=self.loading)
+            return self
+        return NotImplemented
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of a model keeps its FP8 weights, but no training state."""
+        if not isinstance(self, torch.nn.Parameter):
+            return self.exported().__reduce_ex__(protocol)
+        self.note_copy()
+        data, scale = self.stored.tensors()
+        kept = () if self.unrounded is None else (self.unrounded.values, self.unrounded.shown)
+        kind = self.stored.block, self.dtype, self.requires_grad
+        return _rebuild_weight, (data.view(torch.uint8), scale, *kind, *kept)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if not isinstance(self, torch.nn.Parameter):
+            return self.exported()
+        rebuild, (data, scale, *rest) = self.__reduce_ex__(None)
+        return rebuild(data.clone(), scale.clone(), *rest)
+
+
+def _rebuild_weight(
+    data: torch.Tensor, scale: torch.Tensor, block: Block, dtype: torch.dtype, requires_grad: bool, *unrounded: Any
+) -> torch.nn.Parameter:
+    weight: Any = torch.nn.Parameter(Weight(QTensor(data.view(E4M3.dtype), scale, block), dtype), requires_grad)
+    weight.unrounded = Unrounded(*unrounded)
+    weight.track_aliases()
+    return weight
+
+
+class Gradient(Stored):
+    """What `.grad` holds: the parameter's accumulator. Scaling it rounds nothing, and other writes round it again."""
+
+    description = "an accumulated gradient"
+    accumulator: Accumulator
+
+    def __new__(cls, accumulator: Accumulator, like: torch.Tensor) -> Gradient:
+        self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        self.accumulator = accumulator
+        return self
+
+    def decoded(self) -> torch.Tensor:
+        return self.accumulator.whole().dequantize(self.dtype).view(self.shape)
+
+    def precise(self) -> torch.Tensor:
+        return self.accumulator.whole().dequantize().view(self.shape)
+
+    def check_writable(self, operation: str) -> None:
+        if operation not in ("_foreach_mul_", "_foreach_div_", "_foreach_zero_"):
+            self.accumulator.whole()
+
+    def write(self, values: torch.Tensor) -> None:
+        accumulator, addends = self.accumulator, self.accumulator.addends
+        accumulator.overwrite(values)
+        accumulator.addends = max(addends, 1)  # the count keys the rounding of later addends, so it must not go back
+
+    def unscale(self, found: torch.Tensor, inverse: torch.Tensor) -> None:
+        """Set `found` if any value is not finite, and multiply by `inverse`."""
+        found.masked_fill_(~amax_of(self.accumulator.whole()).isfinite().reshape(()), 1.0)
+        self.accumulator.multiply(inverse.reshape(()))
+
+    def separate(self, others: list[Gradient]) -> None:
+        twin = copy.copy(self.accumulator)
+        twin.wire, twin.probe = twin.wire.like(twin.wire.buffer.clone()), None
+        twin.matrix = twin.wire.matrix()
+        for alias in others:
+            alias.accumulator = twin
+
+    def _identity(self) -> object:
+        return self.accumulator
+
+    def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        packet, accumulator = func.overloadpacket, self.accumulator
+        if packet in (aten.detach, aten.alias):
+            alias = Gradient(accumulator, self)
+            if self.aliases is not None:
+                alias.aliases, self.aliases[id(alias)] = self.aliases, alias
+            return alias
+        if packet is aten.linalg_vector_norm and args[1:] in ((), (2,)) and not kwargs:
+            return accumulator.norm().to(self.dtype)
+        if packet is aten.zero_:
+            accumulator.zero()
+        elif packet is aten.add_ and isinstance(args[1], torch.Tensor):
+            values = plain(args[1]).to(self.device).expand(self.shape)
+            values = values if values.dtype in _FLOATS else values.float()
+            accumulator.add(values * kwargs["alpha"] if "alpha" in kwargs else values)
+        elif packet is aten.copy_:
+            values = plain(args[1]).to(self.device).expand(self.shape)
+            self.write(values if values.dtype in _FLOATS else values.float())
+        elif packet in (aten.mul_, aten.div_) and not kwargs and torch.as_tensor(args[1]).numel() == 1:
+            factor = args[1].float().reshape(()) if isinstance(args[1], torch.Tensor) else args[1]
+            accumulator.multiply(factor if packet is aten.mul_ else 1 / factor)
+        else:
+            return NotImplemented
+        return self
+
+
+def add_to_running_sum(parameter: torch.Tensor | None, grad: torch.Tensor | None) -> torch.Tensor | None:
+    """Add a gradient straight to the sum of a step's earlier micro-batches, if `parameter.grad` holds one.
+
+    Returns what a backward function should give autograd: None if it was added. That spares the host autograd's `+=`
+    on a tensor subclass, and frees the gradient at once. Autograd still runs the hooks that start the reduction.
+    """
+    held = None if parameter is None or not parameter.requires_grad else parameter.grad
+    if grad is None or type(held) is not Gradient:
+        return grad
+    held.accumulator.add(grad)
+    return None
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as a dense, ordinary tensor."""
+    if isinstance(tensor, Stored):
+        return tensor.decoded()
+    return tensor.to_dense() if tensor.is_sparse else tensor

@@ -1,0 +1,68 @@
+"""`fp8lm import-hf` and `fp8lm export-hf`. Both run on a CPU and hold a part of the model at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron.fp8lm.config.arguments import Arguments
+from megatron.fp8lm.config.flags import DIRECTORY, NAME, POSITIVE, SIZE, Command, Flag, help_text
+from megatron.fp8lm.config.inference import LOAD, STEP, STOCK_GROUP, resolve_inference
+from megatron.fp8lm.config.values import Choice, Text
+from megatron.fp8lm.environment import require_extra, require_one_process
+
+_IMPORT = (
+    Flag("--model", Text("NAME|DIR"), "on the Hugging Face Hub, or saved by Transformers"),
+    Flag("--save", DIRECTORY, "where the checkpoint goes"),
+    Flag("--revision", NAME, "a branch, tag or commit on the Hub (main)"),
+    Flag("--tokenizer-model", Text("NAME|DIR"), "for a model that comes without its tokenizer"),
+)
+_EXPORT = (
+    LOAD,
+    STEP,
+    Flag("--output", DIRECTORY, "new or empty"),
+    Flag("--format", Choice(("transformers", "megatron-core")), "what will load it (transformers)"),
+    Flag("--dtype", Choice(("bf16", "fp16", "fp32")), "of the weights (the run's)"),
+    Flag("--shard-gigabytes", POSITIVE, "the size of a safetensors file, which is held in memory (2)"),
+    Flag("--seq-length", SIZE, "stands for --max-position-embeddings where that is neither given nor recorded"),
+)
+IMPORT = Command(
+    "import-hf", "Make a checkpoint from a GPT-2, Llama, Mistral, Qwen2 or GPT-NeoX.", (("model", _IMPORT),)
+)
+EXPORT = Command("export-hf", "Write a checkpoint's weights for another library.", (("export", _EXPORT), STOCK_GROUP))
+
+
+def import_main(argv: Sequence[str]) -> None:
+    if "-h" in argv or "--help" in argv:
+        print(help_text(IMPORT))
+        return
+    args = Arguments(argv, IMPORT)
+    args.require("model", "save")
+    args.raise_errors()
+    require_one_process("import-hf")
+    require_extra("hf", "import-hf", "safetensors")
+    from megatron.fp8lm.convert.importing import import_model
+
+    import_model(args["model"], Path(args["save"]), args["revision"], args["tokenizer_model"])
+
+
+def export_main(argv: Sequence[str]) -> None:
+    if "-h" in argv or "--help" in argv:
+        print(help_text(EXPORT))
+        return
+    args = Arguments(argv, EXPORT)
+    require_one_process("export-hf")
+    args.require("output")
+    stock = args["format"] == "megatron-core"
+    args.refuse_without(not stock, "--format transformers", "shard_gigabytes")
+    args.take({"distributed_backend": "gloo"})
+    config = resolve_inference(args, 1)
+    if not stock:
+        require_extra("hf", "export-hf", "safetensors", "transformers")
+    from megatron.fp8lm.mcore_compat import import_core
+
+    import_core()
+    from megatron.fp8lm.convert.exporting import export_model
+
+    shard_bytes = int(args.get("shard_gigabytes", 2) * 1e9)
+    export_model(config, Path(args["output"]), args.get("dtype", config.precision.dtype), stock, shard_bytes)

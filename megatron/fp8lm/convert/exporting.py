@@ -1,0 +1,137 @@
+"""A checkpoint's weights written for Transformers or for stock megatron-core, and checked before they appear."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8.recipe import Recipe
+from megatron.fp8lm.checkpoint import Checkpoint
+from megatron.fp8lm.checkpoint.directory import TRACKER
+from megatron.fp8lm.config.schema import PrecisionConfig, RunConfig
+from megatron.fp8lm.convert import architectures, for_megatron, tokenizer_files, verification
+from megatron.fp8lm.convert.mapping import Rule, rules
+from megatron.fp8lm.convert.staging import staged
+from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.inference.model import check_fit, open_checkpoint
+from megatron.fp8lm.model.build import DTYPES, Outline, declare_model
+from megatron.fp8lm.overwriting import run_inputs
+from megatron.fp8lm.parallel.topology import join
+from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
+
+Values = Callable[[str], torch.Tensor]  # a parameter as it is exported, by our name
+
+
+def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard_bytes: int) -> None:
+    tokenizer = build_tokenizer(config.tokenizer)
+    described = (
+        None if stock else architectures.write_config(config.model, config.model.embeddings(tokenizer.vocab_size))
+    )
+    with join(config) as topology, staged(output, TRACKER if stock else "config.json", run_inputs(config)) as folder:
+        checkpoint, notices = open_checkpoint(config, tokenizer, topology)
+        # Transformers has no gains that count from 1, so they get their 1 before they are rounded.
+        shifted = config.model.apply_layernorm_1p and not stock
+        model = replace(config.model, apply_layernorm_1p=False) if shifted else config.model
+        outline = declare_model(
+            replace(config, model=model, precision=PrecisionConfig()), Recipe(), tokenizer.vocab_size, topology
+        )
+        shapes = check_fit(checkpoint, outline, topology)
+        values = _rounded(checkpoint, shapes, dtype, shifted)
+        if described is None:
+            for_megatron.write(folder, config.model, shapes, values, tokenizer)
+            outcome = "megatron-core's torch_dist format; every weight reads back equal"
+        else:
+            described |= {"torch_dtype": str(DTYPES[dtype]).removeprefix("torch.")}
+            outcome = _for_transformers(folder, described, outline, values, tokenizer, shard_bytes)
+    if tokenizer.kind == "null":
+        notices.append("NullTokenizer has no files, so no tokenizer was written")
+    print(*config.notices, *notices, f"exported {checkpoint.directory} to {output} in {dtype} as {outcome}", sep="\n")
+
+
+def _rounded(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], dtype: str, shifted: bool) -> Values:
+    def values(name: str) -> torch.Tensor:
+        shape = shapes[name]
+        precise = checkpoint.values(name, range(shape[0]) if len(shape) > 1 else None)  # a stock vocabulary is padded
+        rounded = (precise + 1 if shifted and name.endswith("layernorm.weight") else precise).to(DTYPES[dtype])
+        if not all(bound.isfinite() for bound in rounded.aminmax()):
+            fix = ": use --dtype bf16" if precise.isfinite().all() else ""
+            raise UserError(f"{name} is not finite in {dtype}{fix}")
+        return rounded
+
+    return values
+
+
+def _for_transformers(
+    folder: Path, described: dict[str, Any], outline: Outline, values: Values, tokenizer: Tokenizer, shard_bytes: int
+) -> str:
+    model, why = outline.context.model, ""
+    _write_description(folder, described, tokenizer, model.max_position_embeddings)
+    if described["model_type"] == "qwen2" and verification.tokenizer_difference(folder, tokenizer):
+        llama = architectures.write_config(model, outline.context.vocab_size, as_llama=True)
+        described = llama | {"torch_dtype": described["torch_dtype"]}
+        _write_description(folder, described, tokenizer, model.max_position_embeddings)
+        why = (
+            "\nIt is a Llama with attention_bias and not a Qwen2, because Transformers makes every Qwen2's tokenizer "
+            "split text as Qwen's does, and this one splits it otherwise"
+        )
+    verification.check_tokenizer(folder, tokenizer)
+
+    dtype = getattr(torch, described["torch_dtype"])
+    mapping = rules(described["model_type"], model, outline.context.vocab_size)
+    _write_weights(folder, mapping, values, dtype, shard_bytes)
+    difference = verification.check_logits(folder, outline, values)
+    return f"{described['architectures'][0]}; in Transformers its FP32 logits differ from ours by {difference:.1e}{why}"
+
+
+def _write_description(folder: Path, described: dict[str, Any], tokenizer: Tokenizer, max_length: int) -> None:
+    """All but the weights."""
+    files, ids = tokenizer_files.for_transformers(tokenizer, max_length)
+    generation = {**tokenizer.settings.get("generation_config", {})}
+    generation |= {key: token for key, token in ids.items() if generation.get(key) is None and token is not None}
+    for name, content in {"config.json": described | ids, "generation_config.json": generation}.items():
+        files[name] = json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+
+
+def _write_weights(folder: Path, mapping: list[Rule], values: Values, dtype: torch.dtype, shard_bytes: int) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    from megatron.fp8lm.convert.published import INDEX_SUFFIX, WEIGHTS_FILE
+
+    groups = list(_shards(mapping, shard_bytes // dtype.itemsize))
+    places: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        name = WEIGHTS_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
+        tensors: dict[str, torch.Tensor] = {}
+        for rule in group:
+            tensors.update(rule.split(torch.zeros(rule.shape, dtype=dtype) if rule.absent else values(rule.name)))
+        try:
+            save_file(tensors, folder / name, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        (folder / name).chmod((folder / "config.json").stat().st_mode)  # the library makes it private
+        places |= dict.fromkeys(tensors, name)
+    if len(groups) > 1:
+        size = sum(math.prod(rule.shape) for rule in mapping) * dtype.itemsize
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / (WEIGHTS_FILE + INDEX_SUFFIX)).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _shards(mapping: list[Rule], elements: int) -> Iterator[list[Rule]]:
+    group: list[Rule] = []
+    held = 0
+    for rule in mapping:
+        if group and held + math.prod(rule.shape) > elements:
+            yield group
+            group, held = [], 0
+        group.append(rule)
+        held += math.prod(rule.shape)
+    yield group

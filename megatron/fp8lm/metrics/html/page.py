@@ -1,0 +1,74 @@
+"""Puts the page together. The template escapes every value, so names and tensors stay text."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Callable, Sequence
+from importlib import resources
+
+import jinja2
+import numpy as np
+
+from megatron.fp8lm.metrics.html import chart, health_map, summary, units
+from megatron.fp8lm.metrics.html.runs import Curve, Run, training_gap, validation_gap
+
+
+def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
+    ends = [x[-1] for run in runs for x, _ in (run.logged("lm_loss"), run.validation()) if len(x)]
+    end = max(1.0, *ends)
+
+    def each(curve: Callable[[Run], Curve]) -> dict[int, Curve]:
+        return {number: curve(run) for number, run in enumerate(runs)}
+
+    def logged(key: str, divisor: float = 1.0) -> dict[int, Curve]:
+        curves = each(lambda run: run.logged(key)).items()
+        return {n: (x, y / divisor) for n, (x, y) in curves if any(key in step for step in runs[n].metrics.steps)}
+
+    def gaps(gap: Callable[[Run, Run], Curve]) -> dict[int, Curve]:
+        return {number: gap(run, baseline) for number, run in enumerate(runs) if run is not baseline}
+
+    peak = max((np.nan_to_num(y).max() for _, y in logged("peak_memory_bytes").values()), default=0)
+    unit, unit_name = units.byte_unit(peak)
+    sections = {
+        "Loss": [
+            chart.draw("Training loss", "", logged("lm_loss"), end),
+            chart.draw("Training loss above the baseline", "%", gaps(training_gap), end, is_gap=True),
+            chart.draw("Validation loss", "", each(Run.validation), end),
+            chart.draw("Validation loss above the baseline", "%", gaps(validation_gap), end, is_gap=True),
+            chart.draw("Gradient norm", "", logged("grad_norm"), end, with_zero=True),
+            chart.draw("Learning rate", "", logged("learning_rate"), end, with_zero=True),
+        ],
+        "Throughput and memory": [
+            chart.draw("Throughput", "tokens/s", logged("tokens_per_s"), end, with_zero=True),
+            chart.draw("Peak memory on any rank", unit_name, logged("peak_memory_bytes", unit), end, with_zero=True),
+        ],
+    }
+    return {title: [drawn for drawn in charts if drawn is not None] for title, charts in sections.items()}
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def render(runs: Sequence[Run], baseline: Run, title: str) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    script = _asset("page.js")
+    with np.errstate(over="ignore", invalid="ignore"):  # a diverged run's figures may be anything
+        return environment.from_string(_asset("page.html")).render(
+            title=title,
+            runs=runs,
+            baseline=baseline,
+            axis="samples" if baseline.by_samples else "iteration",
+            summary=summary,
+            sections=_charts(runs, baseline),
+            frame=chart,
+            maps=[health_map.health_map(run.metrics) for run in runs],
+            scale=health_map,
+            style=_asset("page.css"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )

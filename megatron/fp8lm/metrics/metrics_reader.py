@@ -1,0 +1,145 @@
+"""Reads a metrics file as one run: what a restart abandoned is dropped, and what a kill cut short is passed over."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import math
+import sys
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron.fp8lm.data.json_values import TooDeep, parse_json
+from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.metrics.metrics_file import FORMAT_VERSION
+from megatron.fp8lm.metrics.reports import FIGURES
+
+_NUMBERS = (
+    *("lm_loss", "valid_loss", "test_loss", "grad_norm", "learning_rate", "step_ms", "tokens_per_s"),
+    *("tflops_per_gpu", "peak_memory_bytes", "wire_bytes", "consumed_samples", "skipped"),
+)
+_RECORD_START = '{"iteration"'
+MAX_LINE_CHARACTERS = 1 << 24  # the longest that a run writes, with health figures, take about 1.3 kB a layer
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A step's health, packed: a long run has millions of figures."""
+
+    places: tuple[tuple[str, str], ...]  # (module, tensor), or ("", link)
+    values: array[float]  # FIGURES, for each place in turn
+
+
+@dataclass
+class Metrics:
+    """Records by rising iteration, with NaN for null. A step's "health" is a `Survey`."""
+
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    validations: list[dict[str, Any]] = field(default_factory=list)
+    tests: list[dict[str, Any]] = field(default_factory=list)
+    restarts: list[int] = field(default_factory=list)  # the iterations that the file went back to
+    damaged_lines: list[int] = field(default_factory=list)
+
+    def add(self, record: dict[str, Any]) -> None:
+        iteration = record["iteration"]
+        kinds = {"lm_loss": self.steps, "valid_loss": self.validations, "test_loss": self.tests}
+        went_back = False
+        for key, records in kinds.items():
+            # A step comes before the validation of its iteration, so repeating it abandons that too.
+            first_dropped = iteration if key in record or "lm_loss" in record else iteration + 1
+            while records and records[-1]["iteration"] >= first_dropped:
+                records.pop()
+                went_back |= records is self.steps
+            if key in record:
+                records.append(record)
+        if went_back:
+            self.restarts.append(iteration)
+
+
+def read_metrics(path: Path) -> Metrics:
+    metrics, known_places = Metrics(), dict[Any, Any]()
+    for number, line in _lines(path):
+        try:
+            record = _parse(line)
+            if record is None:
+                metrics.damaged_lines.append(number)
+                # Joined files, or a crash that left zeros, put a whole record after the start of another.
+                record = _parse(line[max(0, line.rfind(_RECORD_START)) :])
+            if record is not None:
+                metrics.add(_checked(record, known_places))
+        except ValueError as error:
+            raise UserError(f"{path}, line {number}: {error}") from None
+    if not (metrics.steps or metrics.validations):
+        raise UserError(f"{path} holds no logged step: give what --metrics-file wrote, one JSON object a line")
+    return metrics
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open("rb") as raw:
+            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", "replace") as text:
+                for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+                    if len(line) > MAX_LINE_CHARACTERS:
+                        limit = f"the limit of {MAX_LINE_CHARACTERS:,} characters"
+                        raise UserError(f"{path}, line {number}: it is longer than {limit}, so it is no logged step")
+                    if line := line.strip("\ufeff\x1a, \t\r\n"):
+                        yield number, line
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror or error}") from None
+
+
+def _parse(line: str) -> dict[str, Any] | None:
+    try:
+        record = parse_json(line)
+    except TooDeep:
+        raise
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and "iteration" in record else None
+
+
+def _number(value: Any, name: str) -> float:
+    if value is None:
+        return math.nan
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError(f"{name} is {json.dumps(value)[:40]}, which is not a number")
+    return value if abs(value) < sys.float_info.max else math.nan
+
+
+def _mapping(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} is {json.dumps(value)[:40]}, which is not an object")
+    return value
+
+
+def _checked(record: dict[str, Any], known_places: dict[Any, Any]) -> dict[str, Any]:
+    if _number(record.get("version"), "version") > FORMAT_VERSION:
+        raise ValueError(f"it has format {record['version']}, and this release reads {FORMAT_VERSION}: upgrade")
+    iteration = _number(record["iteration"], "iteration")
+    if not 0 <= iteration < 2**53 or iteration % 1:
+        raise ValueError(f"iteration is {json.dumps(record['iteration'])[:40]}, which is not a count")
+    checked = {sys.intern(key): value for key, value in record.items()}
+    checked.update({key: _number(record[key], key) for key in _NUMBERS if key in record}, iteration=int(iteration))
+    links = _mapping(record.get("wire_bytes_by_link") or {}, "wire_bytes_by_link")
+    checked["wire_bytes_by_link"] = {sys.intern(link): _number(sent, link) for link, sent in links.items()}
+    faults = record.get("non_finite") or []
+    for fault in faults if isinstance(faults, list) else [None]:
+        fault = _mapping(fault, "an entry of non_finite")
+        fault.update({key: _number(fault.get(key), key) for key in ("at", "rank_count")})
+        if not isinstance(fault.setdefault("ranks", []), list):
+            raise ValueError("the ranks of an entry of non_finite are not a list")
+    if record.get("health") is not None:
+        checked["health"] = _survey(_mapping(record["health"], "health"), known_places)
+    return checked
+
+
+def _survey(health: dict[str, Any], known_places: dict[Any, Any]) -> Survey:
+    groups = {**_mapping(health.get("layers", {}), "layers"), "": health.get("links", {})}
+    found = {(m, part): _mapping(f, part) for m, parts in groups.items() for part, f in _mapping(parts, m).items()}
+    values = array("f", (_number(figures.get(name), name) for figures in found.values() for name in FIGURES))
+    return Survey(known_places.setdefault(tuple(found), tuple(found)), values)

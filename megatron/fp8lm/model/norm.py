@@ -1,0 +1,64 @@
+"""A norm's parameters, and the choice of activation function. Inside a layer, `halves` runs both."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8.kernels import arguments as kernel
+from fp8.linear.fused_casts import Normalized, NormGradient
+from fp8.linear.saving import restore, save
+from fp8.qtensor import QTensor
+from megatron.fp8lm.config.schema import ModelConfig
+from megatron.fp8lm.model.parameters import Declared, Partition
+
+
+def by_token(x: torch.Tensor) -> torch.Tensor:
+    """[tokens, features], as the kernels take them."""
+    return x.contiguous().view(-1, x.shape[-1])
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, module: Norm, x: torch.Tensor, gain: torch.Tensor, bias: Any) -> torch.Tensor:
+        tokens, out = by_token(x), x.new_empty(x.shape)
+        normalized = Normalized(tokens, module.bound(gain, bias, statistics_for(tokens)))
+        normalized.write(kernel.Outputs(QTensor(by_token(out))))
+        save(ctx, normalized.saved, gain, bias, normalized.norm.statistics)
+        ctx.module = module
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved, *norm = restore(ctx)
+        gradient = NormGradient(by_token(grad), saved, ctx.module.bound(*norm))
+        return None, gradient.plain().view(grad.shape), *gradient.vector_grads()[:2]
+
+
+def statistics_for(tokens: torch.Tensor) -> torch.Tensor:
+    return tokens.new_empty(len(tokens), 2, dtype=torch.float32)
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm, computed in FP32."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        super().__init__()
+        self.eps, self.zero_centred = model.norm_epsilon, model.apply_layernorm_1p
+        vector = Partition((model.hidden_size,))
+        self.weight: Any = Declared(vector, fill=0.0 if self.zero_centred else 1.0)
+        self.bias: Any = Declared(vector) if model.normalization == "LayerNorm" else None
+
+    def bound(self, gain: torch.Tensor, bias: torch.Tensor | None, statistics: torch.Tensor) -> kernel.Norm:
+        """This norm for one pass, with its parameters as autograd handed them over."""
+        return kernel.Norm(gain, bias, statistics, self.eps, bias is not None, float(self.zero_centred))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _Norm.apply(self, x, self.weight, self.bias)
+
+
+def activation_for(model: ModelConfig) -> kernel.Activation:
+    return "swiglu" if model.swiglu else "gelu_tanh" if model.openai_gelu else "gelu"

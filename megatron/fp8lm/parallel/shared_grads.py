@@ -1,0 +1,45 @@
+"""Parameters that several model-parallel ranks hold, and of whose gradient each computes only a part."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fp8.distributed.channel import Channel
+from fp8.formats import E4M3
+from fp8.parameter.state import ParameterState
+from fp8.recipe import Recipe
+from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS, Entry
+from megatron.fp8lm.parallel.topology import Topology
+
+
+class SharedGradients:
+    """Sums those parts before the data-parallel reduction. Every holder gets the same bits, so copies never drift."""
+
+    def __init__(
+        self, entries: Sequence[Entry], topology: Topology, recipe: Recipe, sequence: bool, tied: bool
+    ) -> None:
+        """Under `sequence` parallelism each rank sees some tokens; `tied` embeddings sit on two pipeline stages."""
+        replicated = [entry.slot for entry in entries if sequence and entry.partition.axis is None]
+        self._vectors = [slot for slot in replicated if slot.parameter.dim() == 1]
+        self._exact = Channel(topology.tensor, None)
+        # Rows of an embedding's gradient differ by orders of magnitude, which E4M3 covers whatever the link's format.
+        across_tokens = Channel(topology.tensor, None if recipe.sequence_link == "native" else E4M3)
+        self._matrices = [(slot, across_tokens) for slot in replicated if slot.parameter.dim() > 1]
+        if tied and topology.tied is not None:
+            across_stages = Channel(topology.tied, None if recipe.pipeline_link == "native" else E4M3)
+            self._matrices += [(entry.slot, across_stages) for entry in entries if entry.name == WORD_EMBEDDINGS]
+
+    @property
+    def slots(self) -> list[ParameterState]:
+        return self._vectors + [slot for slot, _ in self._matrices]
+
+    def sum_gradients(self) -> None:
+        if self._vectors:
+            grads = [slot.grad.matrix.data for slot in self._vectors]
+            total = self._exact.all_reduce_now(torch.cat(grads, 1))
+            torch._foreach_copy_(grads, total.split([grad.shape[1] for grad in grads], 1))
+        for slot, channel in self._matrices:
+            grad = slot.grad.matrix.data  # an embedding's accumulator is never scaled
+            grad.copy_(channel.all_reduce_now(grad))

@@ -1,5 +1,0 @@
-"""`fp8lm report`: one self-contained HTML page that compares runs. Nothing here imports torch."""
-
-from megatron.fp8lm.report.command import main
-
-__all__ = ["main"]

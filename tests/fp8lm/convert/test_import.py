@@ -1,0 +1,169 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from megatron.fp8lm.checkpoint import Checkpoint
+from megatron.fp8lm.convert.published import Published
+from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.preprocess import train_tokenizer_main
+from tests.fp8lm.checkpoint.test_stock import MakesDirectory
+from tests.fp8lm.published import MODELS, VOCABULARY, imported, logits, publish, refusal, run, write_lines
+from tests.training_runs import PP, TP
+
+safetensors = pytest.importorskip("safetensors.torch")
+TOKENS = torch.randint(VOCABULARY, (2, 60), generator=torch.Generator().manual_seed(0))
+
+
+def tensors_in(folder):
+    return {name: t for path in folder.glob("*.safetensors") for name, t in safetensors.load_file(path).items()}
+
+
+def assert_same_logits(found, model):
+    torch.testing.assert_close(found, model(TOKENS).logits[..., :VOCABULARY], atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_are_transformers_and_the_weights_come_back(name, tmp_path):
+    model = imported(name, tmp_path, shard="200KB")
+    assert_same_logits(logits(f"--load {tmp_path}/checkpoint", TOKENS), model)
+    run(f"export-hf --load {tmp_path}/checkpoint --output {tmp_path}/again --shard-gigabytes 0.0003")
+    assert len(list(tmp_path.glob("again/*.safetensors"))) > 1
+    torch.testing.assert_close(tensors_in(tmp_path / "again"), tensors_in(tmp_path / "published"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama3"])
+def test_logits_are_the_same_under_tensor_and_pipeline_parallelism(name, tmp_path):
+    model = imported(name, tmp_path)
+    assert_same_logits(logits(f"--load {tmp_path}/checkpoint {TP} {PP}", TOKENS, ranks=4), model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_weights_keep_their_dtype_and_bits(dtype, tmp_path):
+    imported("llama", tmp_path, dtype=dtype)
+    run(f"export-hf --load {tmp_path}/checkpoint --output {tmp_path}/again")
+    torch.testing.assert_close(tensors_in(tmp_path / "again"), tensors_in(tmp_path / "published"), rtol=0, atol=0)
+
+
+def test_spare_embeddings_survive_import_training_tuning_and_export(tmp_path):
+    model = imported("qwen2", tmp_path, vocab_size=320, num_hidden_layers=1)
+    torch.testing.assert_close(logits(f"--load {tmp_path}/checkpoint", TOKENS), model(TOKENS).logits, atol=2e-5, rtol=0)
+    run(f"generate --load {tmp_path}/checkpoint --temperature 100 --max-new-tokens 40")  # it picks no spare row
+    shape = """--num-layers 1 --hidden-size 64 --num-attention-heads 4 --ffn-hidden-size 96 --group-query-attention
+        --num-query-groups 2 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
+        --add-qkv-bias --untie-embeddings-and-output-weights --seq-length 96 --norm-epsilon 1e-6"""
+    tokenizer = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path}/published"
+    still = "--lr 1e-30 --train-iters 1 --eval-iters 0 --micro-batch-size 1"
+    training = f"pretrain --load {tmp_path}/checkpoint {shape} {tokenizer} --mock-data {still}"
+    assert "below the tokenizer's 259" in refusal(f"{training} --padded-vocab-size 200")
+    assert f"{model.num_parameters():,} parameters" in run(f"{training} --save {tmp_path}/trained")
+    data = write_lines(tmp_path / "chat.jsonl", [{"instruction": "Q", "output": "A", "source": "web"}])
+    said = run(f"sft --load {tmp_path}/trained --save {tmp_path}/tuned --data-path {data} --split 1 --no-bf16 {still}")
+    assert said.count("a record's 'source' in 1 record") == 1
+    assert "Qwen2ForCausalLM" in run(f"export-hf --load {tmp_path}/tuned --output {tmp_path}/again")
+    assert json.loads((tmp_path / "again/config.json").read_text())["vocab_size"] == 320
+    torch.testing.assert_close(tensors_in(tmp_path / "again"), tensors_in(tmp_path / "published"), rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    return publish("gpt2", folder), folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original[1], tmp_path / "published")
+
+
+def test_an_old_pickled_file_with_masks_and_no_prefix_is_read(original, folder, tmp_path):
+    state = {key.removeprefix("transformer."): values for key, values in original[0].state_dict().items()}
+    torch.save(state | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    (folder / "config.json").write_text("\ufeff" + (folder / "config.json").read_text().replace("\n", "\r\n"))
+    run(f"import-hf --model {folder} --save {tmp_path}/checkpoint")
+    assert_same_logits(logits(f"--load {tmp_path}/checkpoint", TOKENS), original[0])
+
+
+def test_a_head_that_differs_is_kept_though_the_config_ties_it(folder, tmp_path):
+    head = torch.randn(VOCABULARY, 64)
+    safetensors.save_file(tensors_in(folder) | {"lm_head.weight": head}, folder / "other")
+    (folder / "other").replace(folder / "model.safetensors")
+    run(f"import-hf --model {folder} --save {tmp_path}/checkpoint")
+    assert torch.equal(Checkpoint(tmp_path / "checkpoint/iter_0000000").values("output_layer.weight"), head)
+
+
+def test_a_pickle_runs_no_code(folder, tmp_path):
+    (folder / "model.safetensors").unlink()
+    torch.save({"wte.weight": MakesDirectory(tmp_path / "trace")}, folder / "pytorch_model.bin")
+    assert "more than plain tensors" in refusal(f"import-hf --model {folder} --save {tmp_path}/checkpoint")
+    assert not (tmp_path / "trace").exists()
+
+
+_LLAMA = {"model_type": "llama", "intermediate_size": 8, **MODELS["llama"][1]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"model_type": "mixtral"}, "'mixtral', which is not supported"),
+        ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is True"),
+        ({"activation_function": "relu"}, "activation_function is 'relu'"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"n_layer": "4"}, "n_layer must be a whole number"),
+        ({"n_layer": 5}, "lacks transformer.h.4.ln_1.weight"),
+        ({"n_layer": 3}, "holds transformer.h.3."),
+        ({"n_positions": 64}, "wpe.weight has shape [96, 64]"),
+        ({"vocab_size": 100}, "too few for its tokenizer's 259"),
+        ({**_LLAMA, "rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
+        ({**_LLAMA, "attention_bias": True}, "attention_bias is True"),
+        ({**_LLAMA, "model_type": "gpt_neox"}, "use_parallel_residual is True"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(folder, tmp_path, changes, expected):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    assert expected in refusal(f"import-hf --model {folder} --save {tmp_path}/checkpoint")
+    assert not (tmp_path / "checkpoint").exists()
+
+
+def test_damaged_weights_leave_no_checkpoint(folder, tmp_path):
+    command, file = f"import-hf --model {folder} --save {tmp_path}/checkpoint", folder / "model.safetensors"
+    state = {name: values.clone() for name, values in tensors_in(folder).items()}
+    state["transformer.h.2.ln_1.bias"][3] = torch.nan
+    safetensors.save_file(state, file)
+    assert "transformer.h.2.ln_1.bias holds a NaN" in refusal(command)
+    assert [path.name for path in (tmp_path / "checkpoint").iterdir()] == [".lock"]
+    file.write_bytes(file.read_bytes()[:-100])
+    assert "cut short" in refusal(command)
+
+
+def test_nothing_is_overwritten(folder, tmp_path):
+    saved = tmp_path / "checkpoint"
+    run(f"import-hf --model {folder} --save {saved}")
+    assert "already holds a checkpoint" in refusal(f"import-hf --model {folder} --save {saved}")
+    training = "--use-checkpoint-args --mock-data --micro-batch-size 1 --lr 1e-3 --train-iters 1"
+    assert "--save it elsewhere" in refusal(f"pretrain --load {saved} --save {saved} {training}")
+    assert "is not empty" in refusal(f"export-hf --load {saved} --output {folder}")
+
+
+def test_a_tokenizer_without_a_definition_keeps_its_start_its_end_and_its_added_tokens(tmp_path):
+    model = tmp_path / "tokenizer.model"
+    train_tokenizer_main(["--input", __file__, "--vocab-size", "400", "--output", str(model)])
+    bare = Published(str(tmp_path)).tokenizer()
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<|end|>": 400}))
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>", "eos_token": "<|end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({**config, "add_prefix_space": False}))
+    tokenizer = Published(str(tmp_path)).tokenizer()
+    assert (tokenizer.vocab_size, tokenizer.eod) == (401, 400)
+    assert tokenizer.encode("the model<|end|>") == [bare.special_tokens()["<s>"], *bare.encode("the model"), 400]
+
+
+def test_a_tokenizer_that_needs_its_own_code_is_refused_and_none_runs(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(b"its own format")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="Transformers could not make one"):
+        Published(str(tmp_path)).tokenizer()
+    assert not (tmp_path / "ran").exists()
