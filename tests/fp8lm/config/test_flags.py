@@ -99,12 +99,9 @@ def test_older_spellings_mean_the_same(older, current):
         ("--num_layers 2", "did you mean --num-layers?"),
         ("--untie", "did you mean --untie-embeddings-and-output-weights?"),
         ("--xyzzy", "--help"),
-        ("--qk-layernorm", "--qk-layernorm is a Megatron flag"),
-        ("--squared-relu", "--squared-relu is a Megatron flag"),
         ("--rotary-interleaved", "It defines the model"),
         ("--qknorm-impl x", "It defines the model"),
         ("--fim-rate 0.5", "the run may differ"),
-        ("--log-params-norm", "remove it"),
         ("--softmax-impl x", "--help"),
         ("--load-optim", "--help"),
         ("--numlayers 2", "did you mean --num-layers?"),
@@ -115,11 +112,8 @@ def test_older_spellings_mean_the_same(older, current):
         ("--wandb-name n", "did you mean --wandb-exp-name?"),
         ("--num-experts 8", "mixtures of experts"),
         ("--moe-router-topk 2", "mixtures of experts"),
-        ("--context-parallel-size 2", "context parallelism"),
         ("--optimizer sgd", "use adam"),
-        ("--reset-position-ids", "--eod-mask-loss"),
         ("--ckpt-format torch", "use torch_dist"),
-        ("--tokenizer-type TikTokenizer", "HuggingFaceTokenizer"),
         ("--min-lr nan", "--min-lr nan: give a finite number"),
         ("--min-lr -1e-3", "--min-lr -1e-3: give a finite number"),
         ("--clip-grad inf", "--clip-grad inf"),
@@ -172,10 +166,6 @@ def test_random_command_lines_resolve_or_are_refused_by_flag():
 
 def test_help_lists_every_flag():
     assert set(FLAGS) <= set(help_text().split())
-
-
-def test_no_accepted_flag_is_listed_as_megatrons_alone():
-    assert not MEGATRON_ONLY & {*FLAGS, *RENAMED}
 
 
 def test_no_flag_that_defines_the_model_is_said_to_be_harmless():

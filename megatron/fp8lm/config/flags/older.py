@@ -1,0 +1,26 @@
+"""Older spellings, from MS-AMP and from earlier Megatron releases."""
+
+from types import MappingProxyType
+
+from megatron.fp8lm.config.flags.definition import (
+    Flag,
+)
+
+OLDER = (
+    Flag("--msamp", None, "--opt-level O3, unless a level is given"),
+    Flag("--fp8-hybrid", None, "--fp8-format hybrid", sets=("fp8_format", "hybrid")),
+    Flag("--fp8-e4m3", None, "--fp8-format e4m3", sets=("fp8_format", "e4m3")),
+    Flag("--checkpoint-activations", None, "full recompute", sets=("recompute_granularity", "full")),
+    Flag("--recompute-activations", None, "selective recompute", sets=("recompute_granularity", "selective")),
+    Flag("--use-rotary-position-embeddings", None, "RoPE", sets=("position_embedding_type", "rope")),
+    Flag("--no-position-embedding", None, "already so with RoPE"),
+)
+RENAMED = MappingProxyType(
+    {
+        "--msamp-opt-level": "--opt-level",
+        "--layernorm-epsilon": "--norm-epsilon",
+        "--persistent-save-interval": "--save-interval",
+        "--override-opt_param-scheduler": "--override-opt-param-scheduler",
+        "--use-checkpoint-opt_param-scheduler": "--use-checkpoint-opt-param-scheduler",
+    }
+)

@@ -1,0 +1,71 @@
+"""Flags for the precision recipe: levels, FP8, FP4 and loss scaling."""
+
+from fp8.recipe import FP4_OPTIONS, LEVELS
+from megatron.fp8lm.config.flags.definition import (
+    COUNT,
+    FRACTION,
+    POSITIVE,
+    SIZE,
+    Flag,
+    field_choice,
+    negation,
+    recipe_choice,
+)
+from megatron.fp8lm.config.schema import TrainingConfig
+from megatron.fp8lm.config.values import Choice, Integer
+
+PRECISION = (
+    Flag("--opt-level", Choice(tuple(LEVELS)), "a named recipe; the flags below replace its parts (O0)"),
+    Flag(
+        "--optimize-for",
+        field_choice(TrainingConfig, "optimize_for"),
+        "speed spends memory on guarded scaling, cached transposes and the largest micro-batch that fits (memory)",
+    ),
+    Flag("--bf16", None, "BF16 activations; with neither this nor --fp16 they are FP32"),
+    negation("bf16"),
+    Flag("--fp16", None, "FP16 activations and loss scaling, at O0 only"),
+    Flag("--fp8-format", recipe_choice("product"), "of the GEMMs; hybrid has E5M2 output gradients"),
+    Flag("--fp8-recipe", recipe_choice("scaling"), "how scales are chosen (auto: blockwise, or mxfp8 on Blackwell)"),
+    Flag("--fp8-margin", Integer(0, 16), "delayed scaling: headroom in powers of two (0)"),
+    Flag("--fp8-amax-history-len", SIZE, "delayed scaling (1)"),
+    Flag("--fp8-amax-compute-algo", recipe_choice("amax_compute_algo"), "delayed scaling (most_recent)"),
+    Flag("--fp8-output-proj", None, "FP8 GEMMs in the output layer too"),
+    Flag("--keep-fp8-transpose-cache", None, "keep transposed weights for a step: one more byte a parameter"),
+    Flag("--first-last-layers-bf16", None, "leave the layers at both ends out of FP8 and FP4"),
+    Flag("--num-layers-at-start-in-bf16", COUNT, "(1)"),
+    Flag("--num-layers-at-end-in-bf16", COUNT, "(1)"),
+    Flag("--weight-format", recipe_choice("weight"), "how the layers' weights are stored and gathered"),
+    Flag("--fp8-param-gather", None, "--weight-format e4m3", sets=("weight_format", "e4m3")),
+    Flag("--main-grads-dtype", recipe_choice("grad"), "the accumulator; fp32 and bf16 also reach the embeddings"),
+    Flag("--main-params-dtype", recipe_choice("master"), "master weights"),
+    Flag("--no-master-residual", None, "O4 without its residual byte"),
+    Flag("--exp-avg-dtype", recipe_choice("exp_avg"), "Adam's first moment"),
+    Flag("--exp-avg-sq-dtype", recipe_choice("exp_avg_sq"), "Adam's second moment"),
+    Flag("--saved-activations-format", recipe_choice("activations"), "what norms and activation functions save"),
+    Flag("--embedding-weight-format", recipe_choice("embedding_weight"), "of embeddings and the output layer"),
+    Flag("--embedding-grads-dtype", recipe_choice("embedding_grad"), "of embeddings and the output layer"),
+    Flag("--grad-link-format", recipe_choice("grad_link"), "gradients between data-parallel ranks"),
+    Flag("--fp8-grad-reduce", recipe_choice("grad_reduce"), "how FP8 gradients are summed (all-to-all)"),
+    Flag("--grad-reduce-in-bf16", None, "accumulate and send gradients in BF16", sets=("wide_grads", "bf16")),
+    Flag("--accumulate-allreduce-grads-in-fp32", None, "the same in FP32", sets=("wide_grads", "fp32")),
+    Flag("--tp-link-format", recipe_choice("tensor_link"), "tensor-parallel traffic without --sequence-parallel"),
+    Flag("--sp-link-format", recipe_choice("sequence_link"), "tensor-parallel traffic with it"),
+    Flag("--pp-link-format", recipe_choice("pipeline_link"), "traffic between pipeline stages"),
+    Flag("--loss-scale", POSITIVE, "FP16: a constant scale in place of a dynamic one"),
+    Flag("--initial-loss-scale", POSITIVE, "FP16 (2^32)"),
+    Flag("--min-loss-scale", POSITIVE, "FP16 (1)"),
+    Flag("--loss-scale-window", SIZE, "FP16: clean steps before the scale doubles (1000)"),
+    Flag("--hysteresis", SIZE, "FP16: overflows before the scale halves (2)"),
+)
+FP4 = (
+    Flag("--fp4-format", Choice(("e2m1",)), "FP4 GEMMs in the linear layers, on top of any level"),
+    Flag("--fp4-recipe", Choice(tuple(FP4_OPTIONS)), "implies --fp4-format (nvfp4)"),
+    Flag("--fp4-scaling", recipe_choice("fp4_scaling"), "dge-occ: a scale for each token and channel, or one (vector)"),
+    Flag("--fp4-dge-k", POSITIVE, "dge-occ: the gradient estimator's sharpness, from 1 up (5)"),
+    Flag("--fp4-occ-alpha", FRACTION, "dge-occ: the quantile at which outliers are clamped (0.99)"),
+    Flag("--no-fp4-dge", None, "dge-occ: pass weight gradients straight through", sets=("fp4_dge", False)),
+    Flag("--no-fp4-occ", None, "dge-occ: do not clamp outliers", sets=("fp4_occ", False)),
+    Flag("--no-fp4-compensation", None, "dge-occ: drop what clamping cuts off", sets=("fp4_compensation", False)),
+    Flag("--no-fp4-hadamard", None, "nvfp4: no transform for the weight gradient", sets=("fp4_hadamard", False)),
+    Flag("--no-fp4-stochastic-rounding", None, "nvfp4: round to nearest", sets=("fp4_stochastic_rounding", False)),
+)
