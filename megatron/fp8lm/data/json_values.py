@@ -5,9 +5,11 @@ whatever prints it or walks it later.
 """
 
 import json
+import re
 from typing import Any
 
 MAX_DEPTH = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TooDeep(ValueError):
@@ -32,3 +34,19 @@ def check_depth(value: object) -> None:
         if not (level := [item for group in groups for item in group if type(item) in (dict, list)]):
             return
     raise TooDeep
+
+
+def explain_json_error(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"invalid or cut-off JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return str(error) if isinstance(error, TooDeep) else f"invalid JSON ({error})"
+
+
+def find_surrogate(value: object) -> int | None:
+    """The position of a lone surrogate in a string, or in another value's JSON. No tokenizer takes one.
+
+    JSON can spell one, and decoding leaves one for each byte that is not UTF-8.
+    """
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    found = None if text.isascii() else _SURROGATE.search(text)
+    return None if found is None else found.start()

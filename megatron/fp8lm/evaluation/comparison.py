@@ -21,7 +21,7 @@ from megatron.fp8lm.inference.model import SavedModel, open_checkpoint
 from megatron.fp8lm.metrics.reporter import check_writable
 from megatron.fp8lm.overwriting import refuse_overwriting, run_inputs
 from megatron.fp8lm.parallel.topology import join
-from megatron.fp8lm.preprocess.records import expand_paths
+from megatron.fp8lm.data.input_files import expand_paths, match_paths
 from megatron.fp8lm.sft.template import ChatTemplate, with_template
 from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
 
@@ -95,11 +95,11 @@ def compare(config: RunConfig, measures: Measures) -> None:
 
 
 def _corpora(measures: Measures, tokenizer: Tokenizer, length: int) -> list[Corpus]:
-    texts, stride = expand_paths(measures.text, "--text"), measures.stride or length
+    texts, stride = match_paths(measures.text, "--text"), measures.stride or length
     corpora = [text_corpus(path, tokenizer, length, stride, measures.limit) for path in texts]
     if measures.conversations:
         template = ChatTemplate(with_template(tokenizer, None)[0])
-        paths = expand_paths(measures.conversations, "--conversations")
+        paths = match_paths(measures.conversations, "--conversations")
         corpora += [answer_corpus(path, template, length, measures.limit) for path in paths]
     return corpora
 

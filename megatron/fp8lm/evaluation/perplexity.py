@@ -1,4 +1,4 @@
-"""The perplexity of a file: of all its text, or of the answers in its conversations."""
+"""The perplexity of a file or a folder: of all its text, or of the answers in its conversations."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.fp8lm.data.json_records import read_json_records
+from megatron.fp8lm.data.records import read_json_records
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.inference.model import SavedModel
 from megatron.fp8lm.inference.scoring import Ids, score, start_token, windows
-from megatron.fp8lm.preprocess.records import Fault, Inputs, read_records, record_texts
+from megatron.fp8lm.data.input_files import Fault, expand_paths
+from megatron.fp8lm.data.records import Inputs, read_records, record_texts
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
 from megatron.fp8lm.sft.template import ChatTemplate
 from megatron.fp8lm.sft.unused import UnusedFields
@@ -42,7 +43,7 @@ def text_corpus(path: str, tokenizer: Tokenizer, length: int, stride: int, limit
     """Plain text is one document, and JSON Lines holds one on each line. Each token is scored once."""
     requests: list[tuple[Ids, Ids]] = []
     size = 0
-    for record in read_records(Inputs((path,), text_documents="file"), announce_text=False):
+    for record in read_records(Inputs(expand_paths([path], "--text"), text_documents="file"), announce_text=False):
         texts = record if isinstance(record, Fault) else record_texts(record, ("text",))
         if isinstance(texts, Fault):
             raise UserError(str(texts).removesuffix(" (see --json-keys)"))
@@ -60,7 +61,8 @@ def answer_corpus(path: str, template: ChatTemplate, length: int, limit: int | N
     """The tokens that `fp8lm sft` has a loss on, so none beyond `length` in a conversation."""
     requests: list[tuple[Ids, Ids]] = []
     unused = UnusedFields()
-    for record in itertools.islice(read_json_records(path), limit):
+    records = itertools.chain.from_iterable(map(read_json_records, expand_paths([path], "--conversations")))
+    for record in itertools.islice(records, limit):
         if isinstance(record, Fault):
             raise UserError(str(record))
         try:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import Any
 
-from megatron.fp8lm.data.json_records import read_json_records
+from megatron.fp8lm.data.records import read_json_records
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.preprocess.records import Fault
+from megatron.fp8lm.data.input_files import Fault, without_compression_suffix
 
 _SHAPES = '"query", "choices" and "gold"; "context" and "continuation"; or "context_options", "continuation" and "gold"'
 
 
 def task_name(path: str) -> str:
-    return Path(path.removesuffix(".gz")).stem
+    return without_compression_suffix(path).stem
 
 
 def read_task(path: str) -> tuple[str, list[dict[str, Any]]]:

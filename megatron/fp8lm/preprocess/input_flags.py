@@ -5,7 +5,8 @@ import sys
 from typing import NoReturn
 
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.preprocess.records import Fault, Inputs, expand_paths
+from megatron.fp8lm.data.input_files import Fault, expand_paths
+from megatron.fp8lm.data.records import Inputs
 
 _FAULTS_SHOWN = 10
 
@@ -14,7 +15,7 @@ class InputParser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str) -> None:
         super().__init__(prog=prog, description=description, allow_abbrev=False)
         add = self.add_argument
-        add("--input", required=True, nargs="+", action="extend", metavar="FILE", help="files or quoted patterns")
+        add("--input", required=True, nargs="+", action="extend", metavar="FILE", help="files, folders or patterns")
         add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="the fields to read (default: text)")
         add("--input-format", choices=("auto", "jsonl", "text"), default="auto", help="default: decided for each file")
         add(

@@ -13,14 +13,15 @@ from megatron.fp8lm.data.atomic_file import AtomicFile
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.overwriting import refuse_overwriting
 from megatron.fp8lm.preprocess.input_flags import FaultLog, InputParser, inputs_from_flags, positive_integer
-from megatron.fp8lm.preprocess.records import Fault, Inputs, read_records, record_texts
+from megatron.fp8lm.data.input_files import Fault
+from megatron.fp8lm.data.records import Inputs, read_records, record_texts
 
 _PASSAGE_CHARACTERS = 2048
 _FIXED_PIECES = 256 + 3  # a piece for each byte, then unknown, beginning and end of sentence
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = InputParser("fp8lm train-tokenizer", "Train a SentencePiece BPE tokenizer on JSON Lines or plain text.")
+    parser = InputParser("fp8lm train-tokenizer", "Train a SentencePiece BPE tokenizer on Parquet, JSON Lines or text.")
     add = parser.add_argument
     add("--output", required=True, metavar="FILE", help="the model to write, for --tokenizer-model")
     add("--vocab-size", required=True, type=positive_integer, help=f"above {_FIXED_PIECES}, for bytes and specials")

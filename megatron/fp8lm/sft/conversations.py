@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from megatron.fp8lm.data.json_values import TooDeep, parse_json
+from megatron.fp8lm.data.json_values import TooDeep, find_surrogate, parse_json
 
 # OpenAI and Mistral; Axolotl; ms-swift; slime; and names that data sets give the same thing. True or 1 is learnt.
 _LEARN = ("weight", "train", "training", "loss", "step_loss_mask", "loss_mask", "loss_weight", "trainable")
@@ -210,11 +210,12 @@ def _parsed(value: object, what: str) -> object:
         return value
     try:
         parsed = parse_json(value)
-        json.dumps(parsed, ensure_ascii=False).encode()  # fails on half of a surrogate pair
     except TooDeep as error:
         raise BadRecord(f"{what} cannot be used: {error}") from None
     except ValueError:
         raise BadRecord(f"{what} is not valid JSON") from None
+    if find_surrogate(parsed) is not None:
+        raise BadRecord(f"{what} is not valid JSON: it holds half of a surrogate pair")
     return parsed
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from megatron.fp8lm.data.json_records import JsonRecord
+from megatron.fp8lm.data.records import JsonRecord
 from megatron.fp8lm.sft.conversations import MASK_READING, Conversation
 
 _MOST_NAMED = 30

@@ -6,11 +6,12 @@ import tracemalloc
 
 import pytest
 
-from megatron.fp8lm.data import json_records
+from megatron.fp8lm.data import json_arrays
 from megatron.fp8lm.data.json_values import MAX_DEPTH
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.metrics.metrics_reader import read_metrics
-from megatron.fp8lm.preprocess.records import Fault, Inputs, read_records, record_texts
+from megatron.fp8lm.data.input_files import Fault
+from megatron.fp8lm.data.records import Inputs, read_json_records, read_records, record_texts
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
 from megatron.fp8lm.sft.template import ChatTemplate
 from megatron.fp8lm.tokenizer.hugging_face import load_hugging_face, read_template
@@ -28,7 +29,7 @@ def corpus(path):
 
 
 def records(path):
-    return first(json_records.read_json_records(str(path)))
+    return first(read_json_records(str(path)))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_line_of_a_terabyte_is_refused_without_being_read(read, tmp_path):
     ("text", "read"),
     [
         (lambda: "\n" * 30_000 + "text\n", lambda path: read_records(Inputs((path,)))),
-        (lambda: json.dumps([{"a": "x" * 2000}] * 1000, indent=1), json_records.read_json_records),
+        (lambda: json.dumps([{"a": "x" * 2000}] * 1000, indent=1), read_json_records),
     ],
     ids=["blank lines", "array"],
 )
@@ -89,10 +90,10 @@ def test_memory_does_not_grow_with_the_file(text, read, tmp_path):
 def test_an_array_is_the_same_through_any_window_and_a_record_has_a_limit(tmp_path, monkeypatch):
     items = [{"a": list(range(number)), "b": {"c": "]"}} for number in range(30)]
     (tmp_path / "f").write_text(json.dumps(items, indent=1).replace("},\n", "}\n\n,\n"))
-    whole = list(json_records.read_json_records(f"{tmp_path}/f"))
-    monkeypatch.setattr(json_records, "_WINDOW", 1)
-    assert list(json_records.read_json_records(f"{tmp_path}/f")) == whole
+    whole = list(read_json_records(f"{tmp_path}/f"))
+    monkeypatch.setattr(json_arrays, "_WINDOW", 1)
+    assert list(read_json_records(f"{tmp_path}/f")) == whole
     assert [record.fields for record in whole] == items
-    monkeypatch.setattr(json_records, "MAX_DOCUMENT_CHARACTERS", 150)
+    monkeypatch.setattr(json_arrays, "MAX_DOCUMENT_CHARACTERS", 150)
     with pytest.raises(UserError, match="the record is longer than the limit of 150"):
-        list(json_records.read_json_records(f"{tmp_path}/f"))
+        list(read_json_records(f"{tmp_path}/f"))

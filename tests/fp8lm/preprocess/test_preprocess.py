@@ -111,7 +111,7 @@ def test_messy_files_read_like_clean_ones(content, name):
     ids=["missing key", "bad UTF-8", "cut off", "null", "array", "string", "surrogate", "large id", "too long"],
 )
 def test_a_fault_is_named_by_file_and_line_or_skipped_and_counted(line, message, capsys, monkeypatch):
-    monkeypatch.setattr("megatron.fp8lm.preprocess.records.MAX_DOCUMENT_CHARACTERS", 100)
+    monkeypatch.setattr("megatron.fp8lm.data.input_files.MAX_DOCUMENT_CHARACTERS", 100)
     content = CLEAN.encode() + b"\n" + line
     with pytest.raises(UserError, match=rf"in\.jsonl:4: {message}"):
         preprocess(content)
@@ -163,11 +163,10 @@ def test_several_inputs_are_read_in_order_and_several_keys_written_apart():
     ("content", "name", "flags", "message"),
     [
         ("", "in.jsonl", [], "no usable text"),
-        (b"\x28\xb5\x2f\xfd....", "in.jsonl.zst", [], "Zstandard"),
+        (b"\xfd7zXZ\x00....", "in.jsonl.xz", [], "xz"),
         ("1,2\n", "in.csv", [], "looks like a table"),
         ("1\n", "in.txt", ["--json-keys", "a", "b"], "plain text"),
         (CLEAN, "in.jsonl", ["--input", "absent.jsonl"], "absent.jsonl: no such file"),
-        (CLEAN, "in.jsonl", ["--input", "."], "is a directory"),
         (CLEAN, "in.jsonl", ["--workers", "0"], "--workers: must be a whole number above zero"),
         (CLEAN, "in.jsonl", ["--split-sentences"], "unrecognized arguments: --split-sentences"),
         (CLEAN, "in.jsonl", ["--output-prefix", "out/"], "must end in a name"),

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from megatron.fp8lm.data.json_records import read_json_records
+from megatron.fp8lm.data.records import read_json_records
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.preprocess import train_tokenizer_main
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron.fp8lm.data.json_records import JsonRecord
+from megatron.fp8lm.data.records import JsonRecord
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
 from megatron.fp8lm.sft.template import ChatTemplate
 from megatron.fp8lm.sft.unused import UnusedFields
