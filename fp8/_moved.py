@@ -72,6 +72,7 @@ MODULES = MappingProxyType(
         "megatron.fp8lm.config.engine": "megatron.fp8lm.config.transformer_engine",
         "megatron.fp8lm.config.tuning": "megatron.fp8lm.config.sft",
         "megatron.fp8lm.core_releases": "megatron.fp8lm.mcore_compat",
+        "megatron.fp8lm.data.json_records": "megatron.fp8lm.data.records",
         "megatron.fp8lm.exchange": "megatron.fp8lm.convert",
         "megatron.fp8lm.exchange.architectures": "megatron.fp8lm.convert.architectures",
         "megatron.fp8lm.exchange.exporting": "megatron.fp8lm.convert.exporting",
@@ -91,6 +92,7 @@ MODULES = MappingProxyType(
         "megatron.fp8lm.parallel.copies": "megatron.fp8lm.parallel.shared_grads",
         "megatron.fp8lm.planning.prices": "megatron.fp8lm.planning.cost",
         "megatron.fp8lm.planning.state": "megatron.fp8lm.planning.trace",
+        "megatron.fp8lm.preprocess.records": "megatron.fp8lm.data.records",
         "megatron.fp8lm.report": "megatron.fp8lm.metrics.html",
         "megatron.fp8lm.report.chart": "megatron.fp8lm.metrics.html.chart",
         "megatron.fp8lm.report.command": "megatron.fp8lm.metrics.html.command",
@@ -172,6 +174,7 @@ NAMES = MappingProxyType(
         "fp8.sources.Source": "fp8.linear.fused_casts:FusedCast",
         "fp8.state_view.ParameterState": "fp8.optimizer.state_view:StateEntry",
         "megatron.fp8lm.parallel.copies.Copies": "megatron.fp8lm.parallel.shared_grads:SharedGradients",
+        "megatron.fp8lm.preprocess.records.expand_paths": "megatron.fp8lm.data.input_files:expand_paths",
     }
 )
 _NOW_PACKAGES = frozenset({"fp8.conversion", "fp8.linear", "fp8.optimizer", "fp8.parameter"})

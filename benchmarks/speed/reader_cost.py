@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.footprint.pages import filled, table
+from megatron.fp8lm.data.input_files import Fault
 from megatron.fp8lm.data.records import read_json_records
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.metrics.metrics_reader import read_metrics
 from megatron.fp8lm.preprocess import train_tokenizer_main
-from megatron.fp8lm.data.input_files import Fault
 from megatron.fp8lm.sft.conversations import MAX_TURNS, BadRecord, conversation_of
 from megatron.fp8lm.sft.template import PLAIN, ChatTemplate
 from megatron.fp8lm.tokenizer.hugging_face import load_hugging_face

@@ -127,7 +127,9 @@ def _not_text(record: Record) -> Fault | None:
         at, what = nul, "a NUL byte"
     if at is None:
         return None
-    return Fault(record.path, record.line + record.content.count("\n", 0, at), f"{what}; convert the file to UTF-8 text")
+    return Fault(
+        record.path, record.line + record.content.count("\n", 0, at), f"{what}; convert the file to UTF-8 text"
+    )
 
 
 def _is_blank(line: Line | Fault) -> bool:

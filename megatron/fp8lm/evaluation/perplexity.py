@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.fp8lm.data.records import read_json_records
+from megatron.fp8lm.data.input_files import Fault, expand_paths
+from megatron.fp8lm.data.records import Inputs, read_json_records, read_records, record_texts
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.inference.model import SavedModel
 from megatron.fp8lm.inference.scoring import Ids, score, start_token, windows
-from megatron.fp8lm.data.input_files import Fault, expand_paths
-from megatron.fp8lm.data.records import Inputs, read_records, record_texts
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
 from megatron.fp8lm.sft.template import ChatTemplate
 from megatron.fp8lm.sft.unused import UnusedFields

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from megatron.fp8lm.data.input_files import Fault, without_compression_suffix
 from megatron.fp8lm.data.records import read_json_records
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.data.input_files import Fault, without_compression_suffix
 
 _SHAPES = '"query", "choices" and "gold"; "context" and "continuation"; or "context_options", "continuation" and "gold"'
 

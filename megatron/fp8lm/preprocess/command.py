@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from megatron.fp8lm.data.records import Inputs, read_records
 from megatron.fp8lm.data.token_files import TokenFileWriter, token_dtype
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.overwriting import refuse_overwriting, tokenizer_inputs
 from megatron.fp8lm.preprocess.encode import Encoder, encode_records
 from megatron.fp8lm.preprocess.input_flags import FaultLog, InputParser, inputs_from_flags, positive_integer
-from megatron.fp8lm.data.records import Inputs, read_records
 from megatron.fp8lm.tokenizer import TOKENIZER_TYPES, build_tokenizer
 
 
@@ -41,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = InputParser("fp8lm preprocess", "Tokenise Parquet, JSON Lines or plain text (also .gz and .zst) for training.")
+    parser = InputParser(
+        "fp8lm preprocess", "Tokenise Parquet, JSON Lines or plain text (also .gz and .zst) for training."
+    )
     add = parser.add_argument
     add("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX_KEY_document.bin and .idx")
     add("--tokenizer-type", required=True, choices=TOKENIZER_TYPES, metavar="TYPE", help=", ".join(TOKENIZER_TYPES))

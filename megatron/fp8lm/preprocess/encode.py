@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.fp8lm.data.token_files import token_dtype
-from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.data.input_files import Fault
 from megatron.fp8lm.data.records import Record, record_texts
+from megatron.fp8lm.data.token_files import token_dtype
+from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer, tokenizer_from_files
 
 _CHUNK_CHARACTERS = 1 << 18

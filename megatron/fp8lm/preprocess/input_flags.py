@@ -4,9 +4,9 @@ import argparse
 import sys
 from typing import NoReturn
 
-from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.data.input_files import Fault, expand_paths
 from megatron.fp8lm.data.records import Inputs
+from megatron.fp8lm.errors import UserError
 
 _FAULTS_SHOWN = 10
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import sentencepiece
 
 from megatron.fp8lm.data.atomic_file import AtomicFile
+from megatron.fp8lm.data.input_files import Fault
+from megatron.fp8lm.data.records import Inputs, read_records, record_texts
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.overwriting import refuse_overwriting
 from megatron.fp8lm.preprocess.input_flags import FaultLog, InputParser, inputs_from_flags, positive_integer
-from megatron.fp8lm.data.input_files import Fault
-from megatron.fp8lm.data.records import Inputs, read_records, record_texts
 
 _PASSAGE_CHARACTERS = 2048
 _FIXED_PIECES = 256 + 3  # a piece for each byte, then unknown, beginning and end of sentence

@@ -13,10 +13,10 @@ import numpy as np
 from tqdm import tqdm
 
 from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.data.input_files import Fault, expand_paths
 from megatron.fp8lm.data.records import JsonRecord, read_json_records
 from megatron.fp8lm.data.sources import SPLIT_NAMES
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.data.input_files import Fault, expand_paths
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
 from megatron.fp8lm.sft.rows import Row, Rows, pack
 from megatron.fp8lm.sft.template import ChatTemplate, Example, with_template

@@ -7,11 +7,11 @@ import tracemalloc
 import pytest
 
 from megatron.fp8lm.data import json_arrays
+from megatron.fp8lm.data.input_files import Fault
 from megatron.fp8lm.data.json_values import MAX_DEPTH
+from megatron.fp8lm.data.records import Inputs, read_json_records, read_records, record_texts
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.metrics.metrics_reader import read_metrics
-from megatron.fp8lm.data.input_files import Fault
-from megatron.fp8lm.data.records import Inputs, read_json_records, read_records, record_texts
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
 from megatron.fp8lm.sft.template import ChatTemplate
 from megatron.fp8lm.tokenizer.hugging_face import load_hugging_face, read_template
