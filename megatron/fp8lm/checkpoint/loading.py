@@ -24,7 +24,7 @@ from megatron.fp8lm.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from megatron.fp8lm.training.trainer import Trainer
 
-_LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
+_LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size", "context_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ class Loader:
     def _restore(self, trainer: Trainer, data_fingerprint: str) -> None:
         checkpoint, ranks, with_optimizer = self.checkpoint, self.ranks, self._with_optimizer
         same_layout = with_optimizer and all(
-            checkpoint.run["config"]["parallel"][name] == getattr(self.config.parallel, name) for name in _LAYOUT
+            checkpoint.run["config"]["parallel"].get(name, 1) == getattr(self.config.parallel, name) for name in _LAYOUT
         )
         scaling = ranks.each(lambda: checkpoint.scaling_state(ranks.rank) if same_layout else {})
         exact = ranks.all(ranks.each(lambda: state.restore(trainer, checkpoint, with_optimizer)))

@@ -40,7 +40,8 @@ def collect(trainer: Trainer, with_optimizer: bool) -> tuple[dict[str, StoredPar
     parameters, pieces = {}, []
     for position, entry in enumerate(trainer.entries):
         slot = entry.slot
-        if not entry.primary or not slot.owned or not (slot.sharded or position % topology.dp_size == topology.dp_rank):
+        falls_here = slot.sharded or position % topology.replicas == topology.replica_rank
+        if not (entry.primary and slot.owned and falls_here):
             continue
         parts = {part: held for part, held in stored_parts(slot).items() if with_optimizer or part in _VALUES}
         blocks = {part: None if held.scale is None else held.block.value for part, held in parts.items()}

@@ -64,6 +64,13 @@ class ParallelConfig:
     decoder_last_pipeline_num_layers: int | None = None
     distributed_backend: Literal["nccl", "gloo"] | None = None  # None follows the device
     distributed_timeout_minutes: float = 10.0
+    context_parallel_size: int = 1
+    cp_comm_type: Literal["a2a", "all_gather"] | None = None  # set exactly when `context_parallel_size` is above 1
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that hold the same weights. Gradients are reduced, and the optimizer is sharded, over these."""
+        return self.data_parallel_size * self.context_parallel_size
 
 
 @dataclass(frozen=True)
@@ -167,6 +174,20 @@ class DataConfig:
     packing: bool = True
     long_examples: Literal["truncate", "drop", "refuse"] = "truncate"
     skip_bad_records: bool = False
+    # Documents within a sample. The first two find them by the end-of-document token, the third by the .idx file.
+    reset_attention_mask: bool = False
+    reset_position_ids: bool = False
+    dataloader_inter_document_masking: bool = False
+
+    @property
+    def masks_documents(self) -> bool:
+        """Whether attention stays within each document, or each tuning example, of a sample."""
+        return self.instruction_tuning or self.dataloader_inter_document_masking or self.reset_attention_mask
+
+    @property
+    def restarts_positions(self) -> bool:
+        """Whether learned positions start from zero in each of them."""
+        return self.instruction_tuning or self.dataloader_inter_document_masking or self.reset_position_ids
 
 
 @dataclass(frozen=True)

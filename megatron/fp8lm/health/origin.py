@@ -77,7 +77,7 @@ class OriginFinder:
     def find(self) -> Origin:
         """Collective, after a skipped step: it has left the weights and the gradients as they were."""
         topology, sites, stored = self._topology, list(self._sites), list[QTensor]()
-        summed = " after its sum over data-parallel ranks" if topology.dp_size > 1 else ""
+        summed = " after its sum over data-parallel ranks" if topology.replicas > 1 else ""
         for entry in self._entries:
             place, slot = self.places[entry.name], entry.slot
             sites.append((_order(Phase.WEIGHT, place), f"the parameter {entry.name}"))

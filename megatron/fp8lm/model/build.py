@@ -136,7 +136,7 @@ def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: To
         for (*_, declared), storage in zip(sites, storages, strict=True)
     ]
     entries, by_name = [], {}
-    for site, storage, cuts in zip(sites, storages, place(matrices, topology.dp_size), strict=True):
+    for site, storage, cuts in zip(sites, storages, place(matrices, topology.replicas), strict=True):
         name, module, attribute, declared = site
         tied_copy = name == "output_layer.weight" and not shape.untie_embeddings_and_output_weights
         name, partition = WORD_EMBEDDINGS if tied_copy else name, declared.partition
@@ -150,7 +150,7 @@ def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: To
             storage,
             clock,
             cuts=cuts,
-            rank=topology.dp_rank,
+            rank=topology.replica_rank,
             sharded=parallel.use_distributed_optimizer,
             part=partition.rank,
             counted=primary,

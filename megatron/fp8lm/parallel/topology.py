@@ -1,9 +1,7 @@
 """This rank's place in the job: its device, its process groups and the links over them.
 
-Making NCCL take its memory before the model does.
-
-NCCL builds a communicator, and the buffers for each peer, at their first use. For most groups that is at the first
-step's peak, when PyTorch's cache may hold all of the GPU, and NCCL cannot make it give any back.
+Ranks are in Megatron's order: tensor, context, data, pipeline. Samples are dealt over the data-parallel ranks. The
+replicas, which hold the same weights, are the data-parallel times the context-parallel ranks.
 """
 
 from __future__ import annotations
@@ -39,9 +37,10 @@ class Topology:
     control: Any  # gloo, over all ranks: small agreements that must not wait for the GPU
     tensor: Link
     pipeline: Link
-    gradients: Link  # these two share the data-parallel group, and are metered apart
+    gradients: Link  # these two share the group of the replicas, and are metered apart
     weights: Link
     tied: Link | None  # between the first and the last pipeline stage
+    context: Link | None = None  # between the ranks that share a sequence
 
     @property
     def rank(self) -> int:
@@ -64,11 +63,24 @@ class Topology:
         return self.pipeline.size
 
     @property
+    def cp_size(self) -> int:
+        return 1 if self.context is None else self.context.size
+
+    @property
     def dp_rank(self) -> int:
-        return self.gradients.rank
+        """Which samples this rank reads. Its optimizer shard goes by `replica_rank`."""
+        return self.replica_rank // self.cp_size
 
     @property
     def dp_size(self) -> int:
+        return self.replicas // self.cp_size
+
+    @property
+    def replica_rank(self) -> int:
+        return self.gradients.rank
+
+    @property
+    def replicas(self) -> int:
         return self.gradients.size
 
     def sum_over_job(self, values: torch.Tensor) -> None:
@@ -77,7 +89,8 @@ class Topology:
             dist.all_reduce(values)
 
     def meters(self) -> dict[str, Meter]:
-        return {name: getattr(self, name).meter for name in ("tensor", "pipeline", "gradients", "weights")}
+        links = {name: getattr(self, name) for name in ("tensor", "pipeline", "gradients", "weights", "context")}
+        return {name: link.meter for name, link in links.items() if link is not None}
 
 
 def choose_device(parallel: ParallelConfig) -> torch.device:
@@ -116,7 +129,7 @@ def join(config: RunConfig) -> Iterator[Topology]:
         control = dist.new_group(backend="gloo", timeout=timeout)
         _check_same_flags(config, control)
         with _arranged(parallel, device, control) as topology:
-            if parallel.data_parallel_size > 1:
+            if parallel.replicas > 1:
                 topology.gradients.split_by_node(timeout=timeout)
             if topology.gradients.hops is not None:
                 within, across = (Link(hop.group, topology.weights.meter) for hop in topology.gradients.hops)
@@ -159,7 +172,8 @@ def pretend(parallel: ParallelConfig, rank: int, device: torch.device) -> Iterat
 def _arranged(parallel: ParallelConfig, device: torch.device, control: Any) -> Iterator[Topology]:
     """Ranks in Megatron's order. Only the groups that we use are made: each costs threads or a communicator."""
     tensor, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
-    grid = RankGenerator(tp=tensor, ep=1, dp=parallel.data_parallel_size, pp=stages, cp=1, order="tp-cp-ep-dp-pp")
+    data, context = parallel.data_parallel_size, parallel.context_parallel_size
+    grid = RankGenerator(tp=tensor, ep=1, dp=data, pp=stages, cp=context, order="tp-cp-ep-dp-pp")
     timeout, rank = timedelta(minutes=parallel.distributed_timeout_minutes), dist.get_rank()
     made: dict[tuple[tuple[int, ...], ...], Any] = {}
 
@@ -172,14 +186,24 @@ def _arranged(parallel: ParallelConfig, device: torch.device, control: Any) -> I
         return made[key]
 
     groups = ProcessGroupCollection()
-    for name, axes in {"tp": "tp", "pp": "pp", "dp": "dp", "cp": "cp", "dp_cp": "dp", "mp": "tp-pp"}.items():
+    for name, axes in {"tp": "tp", "pp": "pp", "dp": "dp", "cp": "cp", "dp_cp": "dp-cp", "mp": "tp-pp"}.items():
         setattr(groups, name, own_group(grid.get_ranks(axes)))
     groups.embd = own_group([sorted({ranks[0], ranks[-1]}) for ranks in grid.get_ranks("pp")])
     groups.pos_embd = None
     pipeline = Link(groups.pp)
     tied = Link(groups.embd, pipeline.meter) if stages > 1 and groups.embd is not None else None
     with redirected_to(device):
-        yield Topology(device, groups, control, Link(groups.tp), pipeline, Link(groups.dp), Link(groups.dp), tied)
+        yield Topology(
+            device,
+            groups,
+            control,
+            tensor=Link(groups.tp),
+            pipeline=pipeline,
+            gradients=Link(groups.dp_cp),
+            weights=Link(groups.dp_cp),
+            tied=tied,
+            context=Link(groups.cp) if context > 1 else None,
+        )
     for group in made.values():
         if group is not None:
             dist.destroy_process_group(group)
@@ -188,7 +212,8 @@ def _arranged(parallel: ParallelConfig, device: torch.device, control: Any) -> I
 def _check_same_flags(config: RunConfig, control: Any) -> None:
     """Ranks that disagree would hang, or worse, exchange messages that mean different things. Paths may differ."""
     values = config.to_dict()
-    shared = {"log_interval": config.logging.log_interval, "eod_mask_loss": config.data.eod_mask_loss}
+    masks = "eod_mask_loss", "reset_attention_mask", "reset_position_ids", "dataloader_inter_document_masking"
+    shared = {"log_interval": config.logging.log_interval, **{name: values["data"][name] for name in masks}}
     shared.update({name: values["logging"][name] for name in ("health_interval", "check_for_nan_in_loss_and_grad")})
     for part in ("model", "parallel", "precision", "optimizer", "schedule", "training", "checkpoint"):
         shared.update(values[part])
@@ -213,6 +238,9 @@ def check_agreement(shared: dict[str, Any], control: Any, complaint: str) -> Non
 def connect(topology: Topology, config: RunConfig) -> None:
     """Collective: a few bytes over each group that a step uses, and no other, as each costs memory. None is metered.
 
+    NCCL builds a communicator, and the buffers for each peer, at their first use. That would be at the first step's
+    peak, when PyTorch's cache may hold all of the GPU, and NCCL cannot make it give any back.
+
     This also gives the pipeline's group a first operation with all of its ranks, which NCCL needs and a send is not.
     """
     if dist.get_world_size() == 1:  # NCCL is never started
@@ -225,7 +253,10 @@ def connect(topology: Topology, config: RunConfig) -> None:
         exchanging.append(gradients)
     if (recipe.sequence_link if config.parallel.sequence_parallel else recipe.tensor_link) != "native":
         exchanging.append(topology.tensor)
-    if not (topology.dp_size > 1 and config.parallel.use_distributed_optimizer):
+    if topology.context is not None:
+        summing.append(topology.context)
+        exchanging.append(topology.context)
+    if not (topology.replicas > 1 and config.parallel.use_distributed_optimizer):
         summing.append(Link(topology.groups.mp))  # for the gradient norm
     if topology.tied is not None and not config.model.untie_embeddings_and_output_weights:
         summing.append(topology.tied)

@@ -33,7 +33,7 @@ def _parameter_groups(model: Model, config: OptimizerConfig) -> list[dict[str, A
 
 def bucket_elements(parallel: ParallelConfig) -> int:
     """As in Megatron, the default grows with the ranks, so that each one's piece of a message stays large."""
-    return parallel.ddp_bucket_size or max(BUCKET_ELEMENTS, 1_000_000 * parallel.data_parallel_size)
+    return parallel.ddp_bucket_size or max(BUCKET_ELEMENTS, 1_000_000 * parallel.replicas)
 
 
 def _await_weights(gatherer: WeightGatherer, slots: list[ParameterState], module: nn.Module, inputs: object) -> None:
@@ -47,7 +47,7 @@ def build_optimizer(
     parallel, slots = config.parallel, [entry.slot for entry in model.entries]
     bucket = bucket_elements(parallel)
     reducer = gatherer = None
-    if topology.dp_size > 1:
+    if topology.replicas > 1:
         reducer = GradientReducer(
             slots,
             topology.gradients,
@@ -56,7 +56,7 @@ def build_optimizer(
             autoscale=model.context.recipe.grad_reduce == "autoscale",
             late=set(late),
         )
-    if topology.dp_size > 1 and parallel.use_distributed_optimizer:
+    if topology.replicas > 1 and parallel.use_distributed_optimizer:
         gatherer = WeightGatherer(slots, topology.weights, bucket)
         for chunk in model.chunks:
             ends = [module for module in chunk.children() if module is not chunk.decoder]

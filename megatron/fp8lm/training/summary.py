@@ -28,7 +28,7 @@ def count_parameters(model: ModelConfig, vocab_size: int) -> int:
 def _links(trainer: Trainer) -> dict[str, str]:
     recipe, topology, config = trainer.recipe, trainer.topology, trainer.config
     dtype, rows = config.precision.dtype, {}
-    if topology.dp_size > 1:
+    if topology.replicas > 1:
         two_hops = topology.gradients.hops is not None and recipe.grad_reduce != "autoscale"
         rows["gradient link"] = f"{recipe.grad_link}, {recipe.grad_reduce}, {'two hops' if two_hops else 'one hop'}"
     if trainer.optimizer.gatherer is not None:
