@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from megatron.fp8lm.config import parse
 from megatron.fp8lm.config.arguments import Arguments
-from megatron.fp8lm.config.inference import resolve_inference
 from megatron.fp8lm.inference import GENERATE
+from megatron.fp8lm.inference.flags import resolve_inference
 from megatron.fp8lm.mcore_compat import import_core
 from megatron.fp8lm.tokenizer import build_tokenizer
 

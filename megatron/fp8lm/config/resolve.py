@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import HINTS
-from megatron.fp8lm.config.inheritance import inherit, is_inherited
 from megatron.fp8lm.config.inputs import resolve_data, resolve_tokenizer
 from megatron.fp8lm.config.layout import resolve_model, resolve_parallel, stage_layers
 from megatron.fp8lm.config.precision import note_absent_links, resolve_precision
@@ -21,6 +21,8 @@ from megatron.fp8lm.config.schema import (
     TrainingConfig,
 )
 
+# Checkpoints are built on this package and on torch, so their reader is loaded by name, for the one flag that needs it.
+_CHECKPOINT_READER = "megatron.fp8lm.checkpoint.inheritance:use_checkpoint_args"
 _PROFILING = ("profile_step_start", "profile_step_end", "profile_ranks", "use_pytorch_profiler")
 _SCHEDULE_SOURCES = ("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
 
@@ -28,10 +30,8 @@ _SCHEDULE_SOURCES = ("override_opt_param_scheduler", "use_checkpoint_opt_param_s
 def parse(argv: Sequence[str], world_size: int = 1) -> RunConfig:
     """Resolve `fp8lm pretrain`'s flags for `world_size` ranks, or raise one UserError that lists every mistake."""
     args = Arguments(argv)
-    if args["use_checkpoint_args"] and args["load"] and inherit(args) is None and not is_inherited(args, "num_layers"):
-        args.errors.append(
-            f"--use-checkpoint-args: {args['load']} is from stock Megatron and records no model, so give its flags"
-        )
+    if args["use_checkpoint_args"] and args["load"]:
+        pkgutil.resolve_name(_CHECKPOINT_READER)(args)
     return resolve(args, world_size)
 
 

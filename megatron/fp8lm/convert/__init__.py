@@ -7,9 +7,9 @@ from pathlib import Path
 
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import DIRECTORY, NAME, POSITIVE, SIZE, Command, Flag, help_text
-from megatron.fp8lm.config.inference import LOAD, STEP, STOCK_GROUP, resolve_inference
 from megatron.fp8lm.config.values import Choice, Text
 from megatron.fp8lm.environment import require_extra, require_one_process
+from megatron.fp8lm.inference.flags import LOAD, STEP, STOCK_GROUP, resolve_inference
 
 _IMPORT = (
     Flag("--model", Text("NAME|DIR"), "on the Hugging Face Hub, or saved by Transformers"),

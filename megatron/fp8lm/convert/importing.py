@@ -13,17 +13,17 @@ import torch
 from fp8.formats import FORMAT_OF_DTYPE
 from megatron.fp8lm.checkpoint import checkpoints_in, manifest, shards
 from megatron.fp8lm.checkpoint.directory import SaveDirectory, folder_name
+from megatron.fp8lm.checkpoint.inheritance import model_values
 from megatron.fp8lm.checkpoint.manifest import Placement
 from megatron.fp8lm.checkpoint.torch_dist import torch_dist_files
 from megatron.fp8lm.config.arguments import Arguments
-from megatron.fp8lm.config.inference import NO_TRAINING
-from megatron.fp8lm.config.inheritance import model_values
 from megatron.fp8lm.config.resolve import resolve
 from megatron.fp8lm.config.schema import ModelConfig, RunConfig
 from megatron.fp8lm.convert.architectures import CLASSES, read_config
 from megatron.fp8lm.convert.mapping import NAMES, Rule, rules
 from megatron.fp8lm.convert.published import Published, Weights
 from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.inference.flags import NO_TRAINING
 from megatron.fp8lm.tokenizer import Tokenizer
 
 _BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")  # masks and tables, not weights

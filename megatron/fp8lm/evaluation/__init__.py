@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import DIRECTORY, PATH, SIZE, Command, Flag, help_text
-from megatron.fp8lm.config.inference import LOAD, RUNNING_GROUPS, STOCK_GROUP, resolve_inference
 from megatron.fp8lm.config.values import Text
 from megatron.fp8lm.environment import require_extra, world_size
+from megatron.fp8lm.inference.flags import LOAD, RUNNING_GROUPS, STOCK_GROUP, resolve_inference
 
 _OWN = (
     LOAD,

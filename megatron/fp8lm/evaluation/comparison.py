@@ -11,13 +11,13 @@ from pathlib import Path
 
 from fp8.recipe import Recipe
 from megatron.fp8lm.checkpoint.ranks import Ranks
-from megatron.fp8lm.config.inference import BF16
 from megatron.fp8lm.config.schema import PrecisionConfig, RunConfig
 from megatron.fp8lm.data.atomic_file import AtomicFile
 from megatron.fp8lm.data.input_files import expand_paths, match_paths
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.evaluation.perplexity import Corpus, answer_corpus, text_corpus
 from megatron.fp8lm.evaluation.table import Results, format_table
+from megatron.fp8lm.inference.flags import BF16
 from megatron.fp8lm.inference.model import SavedModel, open_checkpoint
 from megatron.fp8lm.metrics.reporter import check_writable
 from megatron.fp8lm.overwriting import refuse_overwriting, run_inputs

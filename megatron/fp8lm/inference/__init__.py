@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import AMOUNT, FLAGS, SIZE, Command, Flag, help_text
-from megatron.fp8lm.config.inference import LOAD, RUNNING_GROUPS, STOCK_GROUP, resolve_inference
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.config.values import Real, Text
 from megatron.fp8lm.environment import world_size
 from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.inference.flags import LOAD, RUNNING_GROUPS, STOCK_GROUP, resolve_inference
 from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
 
 _OWN = (

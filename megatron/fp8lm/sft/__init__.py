@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megatron.fp8lm.config.flags import help_text
-from megatron.fp8lm.config.sft import SFT, parse_tuning
 from megatron.fp8lm.environment import world_size
+from megatron.fp8lm.sft.flags import SFT, parse_tuning
 from megatron.fp8lm.stopping import StopConditions
 
 

@@ -9,7 +9,7 @@ from megatron.fp8lm.stopping import StopConditions
 def pretrain(config: RunConfig) -> None:
     """Train as `config` says, or only check it if it is a dry run. Files are checked before the slow imports."""
     with StopConditions(config.checkpoint) as stop:  # it may fork, so it comes before anything can open CUDA
-        from megatron.fp8lm.config.vocabulary import with_saved_padding, with_saved_tokens
+        from megatron.fp8lm.checkpoint.inheritance import with_saved_padding, with_saved_tokens
         from megatron.fp8lm.data import check_data
         from megatron.fp8lm.mcore_compat import import_core
         from megatron.fp8lm.tokenizer import build_tokenizer

@@ -7,7 +7,6 @@ from types import MappingProxyType
 
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import DIRECTORY, FLAGS, GROUPS, SIZE, Flag
-from megatron.fp8lm.config.inheritance import inherit
 from megatron.fp8lm.config.resolve import resolve
 from megatron.fp8lm.config.schema import PrecisionConfig, RunConfig
 
@@ -61,6 +60,8 @@ def resolve_inference(args: Arguments, world_size: int) -> RunConfig:
     if not args.require("load"):
         args.raise_errors()
     args.take({**NO_TRAINING, "bf16": True})
+    from megatron.fp8lm.checkpoint.inheritance import inherit
+
     saved = inherit(args)
     if saved is None:
         if args["num_layers"] is None:

@@ -1,15 +1,21 @@
-"""The flags that a checkpoint stands in for: its architecture and its tokenizer."""
+"""What a run inherits from a checkpoint: the flags of its architecture and tokenizer, and its vocabulary."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from megatron.fp8lm.checkpoint import foreign, stock, stock_arguments
+from megatron.fp8lm.checkpoint.directory import checkpoints_in, folder_name
+from megatron.fp8lm.checkpoint.manifest import TOKENIZER_DIRECTORY, Manifest, has_manifest
+from megatron.fp8lm.checkpoint.shards import DamagedCheckpoint
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.schema import ModelConfig, RunConfig
 from megatron.fp8lm.errors import UserError
+from megatron.fp8lm.tokenizer import Tokenizer
 
 _TOKENIZER_KEYS = frozenset({"tokenizer_type", "tokenizer_model", "vocab_file", "merge_file"})
 _ORIGIN = "from the checkpoint"
@@ -24,9 +30,6 @@ def model_values(model: ModelConfig) -> dict[str, Any]:
 
 def inherit(args: Arguments) -> RunConfig | None:
     """Fill `args` from the newest readable checkpoint in --load, and return its config; None if it is a stock one."""
-    from megatron.fp8lm.checkpoint import DamagedCheckpoint, checkpoints_in, foreign
-    from megatron.fp8lm.checkpoint.manifest import TOKENIZER_DIRECTORY, Manifest, has_manifest
-
     root, damage = Path(args["load"]), None
     for path in checkpoints_in(root, _step_to_read(args)):
         try:
@@ -53,22 +56,22 @@ def inherit(args: Arguments) -> RunConfig | None:
     raise UserError(f"--load {root} holds no checkpoint{foreign.describe(root) or advice}")
 
 
-def is_inherited(args: Arguments, key: str) -> bool:
-    return args.origin(key) == _ORIGIN
+def use_checkpoint_args(args: Arguments) -> None:
+    """--use-checkpoint-args: `inherit`, from a checkpoint that must record its model."""
+    if inherit(args) is None and args.origin("num_layers") != _ORIGIN:
+        args.errors.append(
+            f"--use-checkpoint-args: {args['load']} is from stock Megatron and records no model, so give its flags"
+        )
 
 
 def _step_to_read(args: Arguments) -> int | None:
     """A run that has rolled back to --ckpt-step may have pruned that checkpoint since; its later ones say the same."""
-    from megatron.fp8lm.checkpoint.directory import folder_name
-
     step, load = args["ckpt_step"], args["load"]
     in_place = args["save"] is not None and os.path.realpath(args["save"]) == os.path.realpath(load)
     return None if step is None or (in_place and not Path(load, folder_name(step)).exists()) else int(step)
 
 
 def _inherit_stock(args: Arguments, path: Path) -> None:
-    from megatron.fp8lm.checkpoint import stock, stock_arguments
-
     stock.stock_index(path)  # tells a stock checkpoint from a legacy one and from the remains of ours
     recorded = stock_arguments.recorded_arguments(path)
     values = stock_arguments.model_settings(recorded, path)
@@ -77,3 +80,32 @@ def _inherit_stock(args: Arguments, path: Path) -> None:
     if _TOKENIZER_KEYS.isdisjoint(args.given):
         values |= stock_arguments.tokenizer_settings(recorded)
     args.take(values, _ORIGIN)
+
+
+def _newest_run(directory: str | None) -> dict[str, Any] | None:
+    """The record of the newest readable checkpoint. What is wrong there is the loader's to say."""
+    with suppress(UserError):
+        for path in filter(has_manifest, [] if directory is None else checkpoints_in(Path(directory))):
+            with suppress(DamagedCheckpoint):
+                return Manifest(path).run
+    return None
+
+
+def with_saved_padding(config: RunConfig) -> RunConfig:
+    """`config` with the --padded-vocab-size of the checkpoint in --load."""
+    if config.model.padded_vocab_size is not None or (run := _newest_run(config.checkpoint.load)) is None:
+        return config
+    rows = run["config"]["model"].get("padded_vocab_size")
+    return replace(config, model=replace(config.model, padded_vocab_size=rows))
+
+
+def with_saved_tokens(config: RunConfig, tokenizer: Tokenizer) -> tuple[RunConfig, Tokenizer]:
+    """A checkpoint that was trained on a tokenizer.json without the tokens declared beside it goes on without them."""
+    if tokenizer.without_declared is None:
+        return config, tokenizer
+    run = _newest_run(config.checkpoint.save) or _newest_run(config.checkpoint.load)
+    with suppress(UserError):  # its end token may be among those
+        if run is not None and (plain := tokenizer.without_declared()).fingerprint == run["tokenizer"]:
+            notice = "The tokens declared beside tokenizer.json are left out, as they were when this model was trained."
+            return replace(config, notices=(*config.notices, notice)), plain.with_settings(**tokenizer.settings)
+    return config, tokenizer

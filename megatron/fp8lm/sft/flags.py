@@ -8,7 +8,6 @@ from types import MappingProxyType
 
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import COUNT, FLAGS, FRACTION, GROUPS, POSITIVE, SIZE, Command, Flag
-from megatron.fp8lm.config.inheritance import inherit
 from megatron.fp8lm.config.resolve import resolve
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.config.values import Choice, Text
@@ -54,7 +53,7 @@ _REWORDED = (
     Flag("--calculate-per-token-loss", None, "always so"),
     Flag("--finetune", None, "always so, unless --load and --save are one directory of this command's"),
     Flag("--use-checkpoint-args", None, "always so"),
-    Flag("--lr", POSITIVE, "the peak rate (2e-5)"),
+    Flag("--lr", POSITIVE, "the peak learning rate (2e-5)"),
     Flag("--lr-decay-style", FLAGS["--lr-decay-style"].kind, "(cosine)"),
     Flag("--lr-warmup-fraction", FRACTION, "as a share of the decay (0.03)"),
     Flag("--weight-decay", FLAGS["--weight-decay"].kind, "(0)"),
@@ -84,6 +83,8 @@ def parse_tuning(argv: Sequence[str], world_size: int, rows: Sequence[int] | Non
     args.take(_DEFAULTS)
     if not args.require("load"):
         args.raise_errors()
+    from megatron.fp8lm.checkpoint.inheritance import inherit
+
     saved = inherit(args)
     in_place = args["save"] is not None and os.path.realpath(args["save"]) == os.path.realpath(args["load"])
     args.take({"finetune": not (in_place and saved is not None and saved.data.instruction_tuning)})
