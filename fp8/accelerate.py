@@ -18,7 +18,7 @@ from torch import nn
 from fp8.conversion import initialize as initialization
 from fp8.optimizer.adamw import AdamW
 from fp8.optimizer.clipping import clip_grad_norm_
-from fp8.parameter.tensors import slot_of
+from fp8.parameter.state import slot_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

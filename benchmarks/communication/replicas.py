@@ -32,7 +32,8 @@ from fp8.optimizer.data_parallel import BUCKET_ELEMENTS, GradientReducer, Weight
 from fp8.optimizer.reductions import SumAndForward
 from fp8.optimizer.sharding import Shares, place
 from fp8.parameter.main_grad import Clock
-from fp8.parameter.state import Kind, ParameterState, Storage, empty_parameter, slot_shape
+from fp8.parameter.state import Kind, ParameterState, Storage, slot_shape
+from fp8.parameter.tensors import empty_parameter
 from fp8.recipe import Recipe
 
 REPLICAS = 32, 256, 1024

@@ -14,8 +14,9 @@ import torch
 from fp8 import kernels
 from fp8.formats import E4M3, Block
 from fp8.kernels import AdamStep, Noise
-from fp8.optimizer.updates import Groups, Updater
-from fp8.parameter.state import ParameterState, second_moment
+from fp8.optimizer.updates import AdamWRule, Groups
+from fp8.parameter.moments import second_moment
+from fp8.parameter.state import ParameterState
 from fp8.qtensor import QTensor
 from fp8.quantization import quantize, store
 from megatron.fp8lm.cli import main as fp8lm
@@ -43,8 +44,8 @@ def feed_error_back(slot: ParameterState, step: AdamStep, factors: torch.Tensor,
     slot.master.data.copy_(rounded)
 
 
-def simulated(variant: str, update: Callable[[Updater, Groups, torch.Tensor], None]) -> Callable[..., None]:
-    def update_and_round(updater: Updater, groups: Groups, factors: torch.Tensor) -> None:
+def simulated(variant: str, update: Callable[[AdamWRule, Groups, torch.Tensor], None]) -> Callable[..., None]:
+    def update_and_round(updater: AdamWRule, groups: Groups, factors: torch.Tensor) -> None:
         update(updater, groups, factors)
         for step, slots in groups:
             for slot in slots:
@@ -61,7 +62,7 @@ def simulated(variant: str, update: Callable[[Updater, Groups, torch.Tensor], No
 
 
 def main() -> None:
-    with mock.patch.object(Updater, "update", simulated(sys.argv[1], Updater.update)):
+    with mock.patch.object(AdamWRule, "update", simulated(sys.argv[1], AdamWRule.update)):
         sys.exit(fp8lm(["pretrain", *sys.argv[2:]]))
 
 

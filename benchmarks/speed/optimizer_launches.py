@@ -20,14 +20,14 @@ from benchmarks.runs import record
 from fp8 import kernels
 from fp8.kernels import backends
 from fp8.optimizer.clipping import Gradients
-from fp8.optimizer.updates import Groups, Updater
+from fp8.optimizer.updates import AdamWRule, Groups
 from fp8.parameter.state import ParameterState
 
 PARAMETERS = 50, 400  # GPT-7B has about 400
 REPEATS = 30
 
 
-def update_each(updater: Updater, groups: Groups, factors: torch.Tensor) -> None:
+def update_each(updater: AdamWRule, groups: Groups, factors: torch.Tensor) -> None:
     ((step, slots),) = groups
     for slot, row in zip(slots, factors, strict=True):
         slot.update(step, row)
@@ -64,7 +64,7 @@ def main() -> None:
             model(torch.ones(1, 1)).backward()
             tables = cost(optimizer)
             with contextlib.ExitStack() as stack:
-                stack.enter_context(mock.patch.object(Updater, "update", update_each))
+                stack.enter_context(mock.patch.object(AdamWRule, "update", update_each))
                 stack.enter_context(mock.patch.object(Gradients, "squared_norm", measure_each))
                 results[f"{scaling}, {count} parameters"] = {"tables": tables, "each": cost(optimizer)}
     record("optimizer_launches", results)

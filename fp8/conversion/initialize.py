@@ -17,17 +17,15 @@ from fp8.conversion import guards, modules, summary
 from fp8.conversion.guards import RefusedMerge, RevertingMerge, WrapperGuard, refuse_wrappers
 from fp8.conversion.modules import ApplyAroundWeights, LoadIntoWeights, PlainStateDict, is_managed, stand_in
 from fp8.distributed.link import Link
-from fp8.formats import Block
 from fp8.fp4.gemms import Nvfp4Product
-from fp8.linear.gemms import NativeProduct, head_product_for, product_for
-from fp8.linear.scaling import AmaxHistory
+from fp8.linear.gemms import NativeProduct, Product, head_product_for, product_for
 from fp8.optimizer.adamw import AdamW
-from fp8.optimizer.data_parallel import BUCKET_ELEMENTS, GradientReducer, WeightGatherer
-from fp8.optimizer.sharding import place
-from fp8.optimizer.state_dict import check_group
+from fp8.optimizer.builder import OptimizerBuilder, ParameterSpec, Replicas
+from fp8.optimizer.data_parallel import BUCKET_ELEMENTS
+from fp8.optimizer.updates import check_group
 from fp8.parameter.main_grad import Clock
-from fp8.parameter.state import Kind, ParameterState, Storage, slot_shape
-from fp8.parameter.tensors import WatchedParameter, Weight, slot_of
+from fp8.parameter.state import Kind, ParameterState, Storage, slot_of
+from fp8.parameter.tensors import WatchedParameter, Weight
 from fp8.recipe import Recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -83,17 +81,23 @@ def initialize(
 
     # Nothing has been refused, so from here on the model changes.
     clock = Clock(seed)
-    slots = _convert_parameters(converted, clock, link, shard_optimizer)
-    histories = _convert_modules(model, layers, kinds, kept, recipe, device, clock, 0 if link is None else link.rank)
+    replicas = Replicas(link, sharded=shard_optimizer, overlap=overlap)
+    builder = _convert_parameters(converted, clock, replicas)
+    gemms = _convert_modules(model, layers, kinds, kept, recipe, device, clock, replicas.rank)
     guards.guard_merging(model, revert)
     if optimizer is None:
         return model, None
     refuse_wrappers(model)
-    if link is None:
-        parts: dict[str, Any] = {"adopt": _adopter(model, optimizer, kinds, recipe, clock)}
-    else:
-        parts = _data_parallel_parts(slots, link, recipe, shard_optimizer, overlap, bucket_elements)
-    result = AdamW(optimizer.param_groups, slots, clock, defaults=optimizer.defaults, histories=histories, **parts)
+    result = builder.optimizer(
+        optimizer.param_groups,
+        defaults=optimizer.defaults,
+        gemms=gemms,
+        adopt=_adopter(model, optimizer, kinds, recipe, clock) if link is None else None,
+        bucket_elements=bucket_elements,
+        autoscale=recipe.grad_reduce == "autoscale",
+        finish_with_backward=True,
+        find_unused=True,
+    )
     _take_over(optimizer, result)
     return model, result
 
@@ -116,30 +120,24 @@ def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def _convert_parameters(
-    converted: dict[str, tuple[nn.Parameter, Storage]], clock: Clock, link: Link | None, sharded: bool
-) -> list[ParameterState]:
+    converted: dict[str, tuple[nn.Parameter, Storage]], clock: Clock, replicas: Replicas
+) -> OptimizerBuilder:
     """One parameter at a time, so that no second copy of the model ever exists. Frozen ones get no slot."""
-    rank, ranks = (0, 1) if link is None else (link.rank, link.size)
-    matrices = {
-        name: (*slot_shape(p.shape), storage.weight is Block.TENSOR)
-        for name, (p, storage) in converted.items()
-        if p.requires_grad
-    }
-    cuts = dict(zip(matrices, place(list(matrices.values()), ranks), strict=True))
-    slots = []
+    specs = {name: ParameterSpec(name, p.shape, storage) for name, (p, storage) in converted.items() if p.requires_grad}
+    builder = OptimizerBuilder(list(specs.values()), clock, [replicas])
     for name, (parameter, storage) in converted.items():
-        if name in cuts:
+        if name in specs:
             grad, parameter.grad = parameter.grad, None
             values = _values(parameter) if storage.weight is None else modules.swap_in_fp8(parameter, storage.weight)
-            slots.append(ParameterState(name, parameter, storage, clock, cuts=cuts[name], rank=rank, sharded=sharded))
-            slots[-1].assign(values)
-            slots[-1].face_users()
+            slot = builder.state(specs[name], parameter)
+            slot.assign(values)
+            slot.face_users()
             parameter.grad = grad
         elif storage.weight is not None:
             values = modules.swap_in_fp8(parameter, storage.weight)
             parameter.detach().copy_(values)
             parameter.track_aliases()  # type: ignore[attr-defined]
-    return slots
+    return builder
 
 
 def _values(parameter: nn.Parameter) -> torch.Tensor:
@@ -161,7 +159,8 @@ def _adopter(
         kind: Kind = "other" if parameter.dim() > 1 else "vector"  # a plain weight stays plain
         storage = Storage.of(recipe, kinds[id(parameter)] if isinstance(parameter, Weight) else kind, parameter.dtype)
         values = _values(parameter)
-        slot = ParameterState(name, parameter, storage, clock)
+        spec = ParameterSpec(name, parameter.shape, storage)
+        slot = OptimizerBuilder([spec], clock).state(spec, parameter)
         slot.assign(values)
         slot.face_users()
         for module in model.modules():
@@ -170,25 +169,6 @@ def _adopter(
         return slot
 
     return adopt
-
-
-def _data_parallel_parts(
-    slots: list[ParameterState], link: Link, recipe: Recipe, sharded: bool, overlap: bool, bucket_elements: int
-) -> dict[str, Any]:
-    """The optimizer's arguments for training over `link`."""
-    reducer = GradientReducer(
-        slots,
-        link,
-        bucket_elements=bucket_elements,
-        overlap=overlap,
-        autoscale=recipe.grad_reduce == "autoscale",
-        finish_with_backward=True,
-        find_unused=True,
-    )
-    if not sharded:
-        return {"reducer": reducer}
-    gatherer = WeightGatherer(slots, link, bucket_elements)
-    return {"reducer": reducer, "gatherer": gatherer, "norm_group": link.group or dist.group.WORLD}
 
 
 def _check_model(model: nn.Module) -> torch.device:
@@ -267,23 +247,24 @@ def _convert_modules(
     device: torch.device,
     clock: Clock,
     rank: int,
-) -> dict[str, AmaxHistory]:
-    histories = {}
+) -> dict[str, Product]:
+    """Returns the GEMMs of each converted linear layer, by its name."""
+    gemms = {}
     for name, layer in layers.items():
         kind = kinds[id(layer.weight)]
         head = kind == "embedding"
-        product = head_product_for(recipe, device) if head else product_for(recipe, device, kind == "linear")
+        product = head_product_for(recipe, device) if head else product_for(recipe, device, fp8=kind == "linear")
         if isinstance(product, Nvfp4Product):
             product.keys = clock, (name, rank)
         if not isinstance(product, NativeProduct) or isinstance(layer.weight, Weight):
             modules.replace_forward(layer, modules.LinearForward(layer, product))
             _watch_cached_weight(layer)
-            histories.update({f"{name}.{operand}": history for operand, history in product.histories().items()})
+            gemms[name] = product
     modules.guard_parameters(model)
     for module in model.modules():
         if recipe.activations == "e4m3" and module not in kept and (forward := modules.compact_forward(module)):
             modules.replace_forward(module, forward)
-    return histories
+    return gemms
 
 
 _ADDED = (ApplyAroundWeights, LoadIntoWeights, PlainStateDict, RefusedMerge, RevertingMerge, WrapperGuard)

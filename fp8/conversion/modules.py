@@ -16,9 +16,9 @@ from fp8.linear.compiled import CompiledLinear, SavingInFp8, traced_compact
 from fp8.linear.function import linear
 from fp8.linear.gemms import Fp8Product, NativeProduct, Product
 from fp8.parameter.mirror import Mirror
-from fp8.parameter.state import Kind, empty_parameter
+from fp8.parameter.state import Kind, slot_of
 from fp8.parameter.stored import CHANGED_LAYOUT
-from fp8.parameter.tensors import Weight, slot_of
+from fp8.parameter.tensors import Weight, empty_parameter
 
 _linear_outside_the_graph = torch._disable_dynamo(linear)
 

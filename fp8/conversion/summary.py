@@ -19,8 +19,9 @@ from fp8.conversion.modules import LinearForward, is_transposed_linear, paramete
 from fp8.formats import INT8
 from fp8.fp4.gemms import Fp4Product
 from fp8.linear.gemms import Fp8Product, Product
-from fp8.parameter.state import holds_root
-from fp8.parameter.tensors import Weight, slot_of
+from fp8.parameter.moments import holds_root
+from fp8.parameter.state import slot_of
+from fp8.parameter.tensors import Weight
 from fp8.qtensor import QTensor
 
 LARGE_SHARE = 0.2
@@ -108,11 +109,11 @@ def _state(parameter: torch.Tensor) -> str:
     master = "the weight" if slot.master is None else _stored(slot.master)
     if slot.master is not None and slot.master.format is INT8:
         master = "the weight + int8 residual"
-    second = "sqrt(v)" if holds_root(slot.exp_avg_sq) else "v"
-    return (
-        f"weight {weight}, gradient {_stored(slot.grad.matrix)}, master {master}, "
-        f"m {_stored(slot.exp_avg)}, {second} {_stored(slot.exp_avg_sq)}"
-    )
+    labels = {"exp_avg": "m"}
+    if "exp_avg_sq" in slot.moments:
+        labels["exp_avg_sq"] = "sqrt(v)" if holds_root(slot.exp_avg_sq) else "v"
+    moments = "".join(f", {labels.get(name, name)} {_stored(moment)}" for name, moment in slot.moments.items())
+    return f"weight {weight}, gradient {_stored(slot.grad.matrix)}, master {master}{moments}"
 
 
 def describe_state(parameters: Iterable[torch.Tensor]) -> str:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from fp8.distributed.channel import Channel
 from fp8.distributed.link import Link, Pending, Stages
 from fp8.formats import BLOCK_SIZE, get_format
-from fp8.parameter.tensors import plain
+from fp8.parameter.stored import plain
 from fp8.wire import Wire
 
 Group = dist.ProcessGroup | Link | None

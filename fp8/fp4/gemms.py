@@ -35,7 +35,8 @@ from fp8.fp4.packing import pack_blocks, pack_rows
 from fp8.kernels import Noise
 from fp8.kernels.gemm import plain_matmul
 from fp8.parameter.main_grad import Clock
-from fp8.parameter.tensors import Weight, slot_of, version_of
+from fp8.parameter.state import slot_of
+from fp8.parameter.tensors import Weight, version_of
 from fp8.qtensor import QTensor
 from fp8.quantization import as_matrix, as_tensor, quantize, transpose
 from fp8.recipe import Recipe

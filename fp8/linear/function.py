@@ -26,7 +26,7 @@ from fp8.linear.activations import Origin
 from fp8.linear.fused_casts import FusedCast, plain
 from fp8.linear.gemms import NativeProduct, Operand, Product, to_wire
 from fp8.linear.saving import restore, save
-from fp8.parameter.tensors import Gradient, add_to_running_sum
+from fp8.parameter.main_grad import running_sum
 from fp8.probes import LinearProbe
 from fp8.qtensor import QTensor
 from fp8.wire import Wire
@@ -51,16 +51,6 @@ class Split:
     def gather(self, matrix: torch.Tensor) -> Operand:
         """All tokens, given this rank's."""
         return self.channel.all_gather_now(self.channel.encode(matrix)) if self.sequence else matrix
-
-
-def _added_in_place(weight: torch.Tensor, dy_t: torch.Tensor, x_t: torch.Tensor) -> bool:
-    """Autograd still runs the weight's hooks, so its reduction starts as it would have."""
-    grad = weight.grad
-    return (
-        type(grad) is Gradient
-        and grad.accumulator.matrix.data.dtype is torch.float32
-        and (grad.accumulator.add_product(dy_t, x_t.t()))
-    )
 
 
 @dataclass(frozen=True)
@@ -142,10 +132,17 @@ class LinearSteps:
             if rebuilt or gathering is not None:
                 x = self._accepted(x) if gathering is None else gathering.wait()
                 _, x = product.inputs(x, self.dtype, False, True, False)
-            if not (self.sums_in_place and type(product) is NativeProduct and _added_in_place(weight, flipped, x)):
+            total = running_sum(weight) if self.sums_in_place else None
+            if total is None:
                 dw = product.weight_gradient(flipped, x, weight, self.transposed)
-            if self.sums_in_place:
-                dw = add_to_running_sum(weight, dw)
+            elif (
+                type(product) is NativeProduct
+                and total.matrix.data.dtype is torch.float32
+                and total.takes_gemm(flipped.dtype)
+            ):
+                total.add((flipped, x.t()))
+            else:
+                total.add(product.weight_gradient(flipped, x, weight, self.transposed))
         return dx if reducing is None else reducing.wait(), dw
 
 

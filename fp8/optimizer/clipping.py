@@ -8,13 +8,13 @@ import torch
 
 from fp8 import kernels
 from fp8.kernels import Table
-from fp8.parameter.state import ParameterState
-from fp8.parameter.tensors import slot_of
+from fp8.optimizer.data_parallel import DataParallelGroup
+from fp8.parameter.state import ParameterState, slot_of
 from fp8.qtensor import QTensor
 
 
 class Gradients:
-    """Some slots' gradients, each taken in one launch. The kernels' tables are kept while they stay the same."""
+    """The norm or the scaling of many gradients in one launch. The kernels' tables are cached between calls."""
 
     def __init__(self) -> None:
         self._sums: list[QTensor] = []
@@ -27,7 +27,8 @@ class Gradients:
         if sums != self._sums:
             self._counted = Table(slot.owned_grad for slot in slots if slot.counted and slot.owned and slot.columns)
             self._factors = Table(total.data if total.scale is None else total.scale for total in sums)
-            self._sums, self._rows = sums, sum(matrix.rows for matrix in self._counted)
+            self._sums = sums
+            self._rows = sum(matrix.rows for matrix in self._counted)
 
     def squared_norm(self, slots: Sequence[ParameterState], device: torch.device) -> torch.Tensor:
         """This rank's part of the squared norm, in FP64 so that the way rows are dealt to ranks does not show."""
@@ -37,9 +38,36 @@ class Gradients:
         return squares.sum(dtype=torch.float64)
 
     def multiply(self, slots: Sequence[ParameterState], factor: torch.Tensor) -> None:
-        """As `Accumulator.multiply` on each."""
+        """Scale each gradient, as `Accumulator.multiply` does."""
         self._choose(slots)
         kernels.multiply_many(self._factors, factor)
+
+
+class GroupedGradients:
+    """`Gradients` over all ranks and all data-parallel groups. A slot that is in no later group is in the first."""
+
+    def __init__(self, groups: Sequence[DataParallelGroup]) -> None:
+        self._groups = groups
+        self._gradients = [Gradients() for _ in groups]
+        self._group_of = {slot: index for index, group in enumerate(groups) for slot in group.slots}
+
+    def _by_group(self, slots: Sequence[ParameterState]) -> list[list[ParameterState]]:
+        members: list[list[ParameterState]] = [[] for _ in self._groups]
+        for slot in slots:
+            members[self._group_of.get(slot, 0)].append(slot)
+        return members
+
+    def squared_norm(self, slots: Sequence[ParameterState], device: torch.device) -> torch.Tensor:
+        """Collective. The whole squared norm, with each element counted once."""
+        parts = []
+        for group, gradients, members in zip(self._groups, self._gradients, self._by_group(slots), strict=True):
+            parts.append(gradients.squared_norm(members, device))
+            group.sum_over_shards(parts[-1])
+        return sum(parts[1:], parts[0])
+
+    def multiply(self, slots: Sequence[ParameterState], factor: torch.Tensor) -> None:
+        for gradients, members in zip(self._gradients, self._by_group(slots), strict=True):
+            gradients.multiply(members, factor)
 
 
 def squared_norm(slots: Sequence[ParameterState], device: torch.device) -> torch.Tensor:
@@ -77,8 +105,6 @@ def clip_grad_norm_(
     owner = slots[0].optimizer if slots else None
     gradients = Gradients() if owner is None else owner.clipped
     total = gradients.squared_norm(slots, slots[0].device if slots else others[0].device)
-    if owner is not None:
-        owner.sum_over_shards(total)
     for grad in others:
         total += torch.linalg.vector_norm(grad.float()).double().square()
     norm = total.sqrt().float()

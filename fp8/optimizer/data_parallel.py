@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -17,9 +18,8 @@ from fp8.distributed.link import Link, Pending, Stages
 from fp8.kernels.transfers import upload
 from fp8.optimizer.autoscale import AutoScale
 from fp8.optimizer.gathers import gather_for
-from fp8.optimizer.reductions import Means, reductions_for
+from fp8.optimizer.reductions import Means, Shared, reductions_for
 from fp8.parameter.state import ParameterState
-from fp8.wire import Wire
 
 BUCKET_ELEMENTS = 40_000_000
 _IN_FLIGHT = 2  # buckets under way at once, which bounds the memory of their messages
@@ -56,8 +56,12 @@ class GradientReducer:
 
         A parameter that no rank used gets a gradient of zeros, or, with `find_unused`, none.
         """
-        self.link, self.overlap, self.finish_with_backward = link, overlap, finish_with_backward
-        self._slots, self._find_unused = list(slots), find_unused
+        self.link = link
+        self.overlap = overlap
+        self.finish_with_backward = finish_with_backward
+        self.peers = [self]  # the reducers of all of an optimizer's groups, which finish together and in this order
+        self._slots = list(slots)
+        self._find_unused = find_unused
         early = [slot for slot in reversed(slots) if slot not in late]
         self.buckets = _buckets(early, bucket_elements) + _buckets([s for s in slots if s in late], bucket_elements)
         self.autoscales: list[AutoScale | None] = []
@@ -97,7 +101,8 @@ class GradientReducer:
                     "an earlier backward pass raised while its gradients were being reduced: to skip that batch, "
                     "call optimizer.zero_grad() on every rank"
                 )
-            self._ready, self._finish_queued = set(), False
+            self._ready = set()
+            self._finish_queued = False
         self._unreduced = True
         if not self._syncing:
             return
@@ -117,7 +122,8 @@ class GradientReducer:
     def _queue_finish(self) -> None:
         if not self._finish_queued:
             callback = self._end_of_backward  # a new object, which autograd alone keeps
-            self._finish_queued, self._callback = True, weakref.ref(callback)
+            self._finish_queued = True
+            self._callback = weakref.ref(callback)
             torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     @torch._disable_dynamo
@@ -149,13 +155,22 @@ class GradientReducer:
 
     def finish(self) -> None:
         """Reduce whatever has not been since the last backward pass, and wait for it."""
+        if any(peer._unreduced for peer in self.peers):  # even where this rank has no gradient, a replica may have one
+            for peer in self.peers:
+                peer._unreduced = True
+        for peer in self.peers:
+            peer._finish()
+
+    def _finish(self) -> None:
         while self._unreduced and self._started < len(self.buckets):
             self._start_next()
         for pending in self._in_flight:
             pending.wait()
         if self._find_unused and self._started:
             self._drop_unused()
-        self._in_flight, self._ready, self._unused, self._started = [], set(), set(), 0
+        self._in_flight = []
+        self._ready, self._unused = set(), set()
+        self._started = 0
         self._unreduced = self._finish_queued = False
 
     def _drop_unused(self) -> None:
@@ -172,18 +187,24 @@ class GradientReducer:
                     slot.parameter.grad = None
 
     def _reduce(self, index: int) -> Stages[None]:
-        bucket, autoscale = self.buckets[index], self.autoscales[index]
-        shared: dict[ParameterState, Wire] = {}
-        if autoscale is not None:
-            scaled = [slot for slot in bucket if slot.storage.grad_link.scaled]
-            shared = dict(zip(scaled, (yield from autoscale.encode([s.grad.matrix for s in scaled])), strict=True))
+        """Average one bucket. `reductions` names the three ways in which a gradient can go."""
+        autoscale = self.autoscales[index]
+        yield from self._average(index, {}) if autoscale is None else self._average_autoscaled(index, autoscale)
+        for slot in self.buckets[index]:
+            slot.grad.hold_mean((slot.owned, self.link.size) if slot.sharded else None)
+
+    def _average(self, index: int, shared: Shared) -> Stages[Means]:
         means: Means = {}
         for reduction in self.reductions[index]:
             means |= yield from reduction.stages(shared)
-        if autoscale is not None:
-            yield from autoscale.observe([means.get(slot) for slot in shared])
-        for slot in bucket:
-            slot.grad.hold_mean((slot.owned, self.link.size) if slot.sharded else None)
+        return means
+
+    def _average_autoscaled(self, index: int, autoscale: AutoScale) -> Stages[None]:
+        """The FP8-LM paper's reduction: agree on scales, average under them, and count what saturated."""
+        scaled = [slot for slot in self.buckets[index] if slot.storage.grad_link.scaled]
+        wires = yield from autoscale.encode([slot.grad.matrix for slot in scaled])
+        means = yield from self._average(index, dict(zip(scaled, wires, strict=True)))
+        yield from autoscale.observe([means.get(slot) for slot in scaled])
 
 
 def _once_before(node: torch.autograd.graph.Node, action: Callable[[], None]) -> None:
@@ -221,9 +242,28 @@ class WeightGatherer:
             self._started += 1
 
     def wait(self, slots: Sequence[ParameterState] | None = None) -> None:
-        """Wait until these weights, or all of them, are whole."""
-        last = len(self.buckets) - 1 if slots is None else max((self._bucket_of[slot] for slot in slots), default=-1)
+        """Wait until these weights, or all of them, are whole. Weights of other groups are passed over."""
+        last = len(self.buckets) - 1 if slots is None else max((self._bucket_of.get(s, -1) for s in slots), default=-1)
         while self._arrived <= last:
             self._in_flight.pop(0).wait()
             self._arrived += 1
             self._fill()
+
+
+@dataclass
+class DataParallelGroup:
+    """Parameters that have the same replicas, with what reduces their gradients and gathers their weights.
+
+    `norm_group` holds the ranks whose counted, owned rows together make up these gradients once. It is None if this
+    rank's alone do. Every rank must have the same groups in the same order, even those in which it holds nothing.
+    """
+
+    slots: Collection[ParameterState]
+    reducer: GradientReducer | None = None
+    gatherer: WeightGatherer | None = None
+    norm_group: dist.ProcessGroup | None = None
+
+    def sum_over_shards(self, value: torch.Tensor) -> None:
+        """Add up, in place, a value to which each rank of `norm_group` contributes."""
+        if self.norm_group is not None:
+            dist.all_reduce(value, group=self.norm_group)

@@ -19,7 +19,7 @@ import torch
 from fp8 import kernels
 from fp8.distributed.channel import even_cuts
 from fp8.distributed.link import Link, Stages
-from fp8.formats import FP32, Block, Format
+from fp8.formats import FP32, Format
 from fp8.optimizer import plans
 from fp8.optimizer.plans import End, Ranges, Route, ScatterSum, copy_all, ranks_by_lane
 from fp8.optimizer.sharding import Ints, Shares, ints
@@ -28,14 +28,14 @@ from fp8.qtensor import QTensor
 from fp8.quantization import quantize
 from fp8.wire import Wire, row_bytes
 
-_FEW_RANKS = 3  # up to this many, the one owner of a matrix with one scale takes in every rank's copy
+_FEW_RANKS = 3  # up to this many, the one owner of a whole matrix takes in every rank's copy
 
 Shared = Mapping[ParameterState, Wire]  # gradients that automatic scaling has encoded under scales that all ranks share
 Means = dict[ParameterState, QTensor]  # the rows that this rank has summed
 
 
 def reductions_for(bucket: Sequence[ParameterState], link: Link, *, autoscale: bool) -> list[Reduction]:
-    """What averages the bucket, when run in this order."""
+    """The reductions that average a bucket, to be run in this order."""
     groups: dict[type[Reduction], list[ParameterState]] = {SumAndForward: [], SumAtOwners: [], SumAndGather: []}
     for slot in bucket:
         spread = link.size > plans.MOST_DIRECT_RANKS or _has_one_owner_of_many(slot, link)
@@ -44,14 +44,15 @@ def reductions_for(bucket: Sequence[ParameterState], link: Link, *, autoscale: b
 
 
 def _has_one_owner_of_many(slot: ParameterState, link: Link) -> bool:
-    return slot.storage.weight is Block.TENSOR and link.size > _FEW_RANKS
+    return slot.one_owner and link.size > _FEW_RANKS
 
 
 class Reduction(abc.ABC):
     """`shares` says which rank sums which rows, and `row_bytes` what a row of each slot takes on its way there."""
 
     def __init__(self, slots: Sequence[ParameterState], link: Link, *, autoscale: bool) -> None:
-        self.slots, self.link = list(slots), link
+        self.slots = list(slots)
+        self.link = link
         self._shares_scale = [autoscale and slot.storage.grad_link.scaled for slot in slots]
         self.row_bytes = self._row_bytes([slot.storage.grad_link for slot in slots])
         self.shares = self._summers()
@@ -86,7 +87,7 @@ class Reduction(abc.ABC):
 
 
 def _outgoing(slot: ParameterState) -> Wire:
-    """The accumulator itself, if it is in the link's format."""
+    """A gradient as it is sent: the accumulator itself if it is in the link's format, and otherwise a rounded copy."""
     wire, fmt = slot.grad.wire, slot.storage.grad_link
     return wire if wire.format is fmt else Wire.encode(slot.grad.matrix, fmt)
 
@@ -122,6 +123,7 @@ class _SumAndSend(Reduction):
         self._held_sizes = [len(rows) * int(self.mean_bytes[index]) for index, rows in self._sum.held]
 
     def _mean_format(self, slot: ParameterState, shares_scale: bool) -> Format:
+        """The format in which a mean travels on."""
         return slot.storage.grad_link
 
     def _average_to_message(self, shared: Shared) -> Stages[tuple[torch.Tensor, Means]]:
@@ -162,7 +164,7 @@ class SumAndForward(_SumAndSend):
         return Shares.of_cuts([even_cuts(slot.rows, self.link.size) for slot in self.slots])
 
     def _mean_format(self, slot: ParameterState, shares_scale: bool) -> Format:
-        """What gives the bits that `SumAtOwners` would, for a slot that can take either way."""
+        """The format that gives the same bits as `SumAtOwners`, for a slot that either reduction may get."""
         if shares_scale or _has_one_owner_of_many(slot, self.link):
             return slot.storage.grad_link
         # Only its owner knows whether a sum has widened, so that one rounds the mean.

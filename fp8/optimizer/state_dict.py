@@ -8,50 +8,30 @@ several ranks for replicas, so a shard's entries lie under a key that names its 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fp8.formats import Block, get_format
 from fp8.optimizer.state_view import entry_of
+from fp8.optimizer.step import Optimizer
+from fp8.optimizer.updates import check_group
 from fp8.parameter import masters
-from fp8.parameter.state import ParameterState, second_moment
-from fp8.parameter.tensors import Weight, slot_of
+from fp8.parameter.restore import WEIGHT_PARTS, InMemory, Parts, restore_moments, restore_weight, stored_parts
+from fp8.parameter.state import ParameterState, slot_of
+from fp8.parameter.tensors import Weight
 from fp8.qtensor import QTensor
 
-if TYPE_CHECKING:
-    from fp8.optimizer.adamw import AdamW
-
 VERSION = 1
-_PARTS = ("weight", "master", "exp_avg", "exp_avg_sq")
 
 
-def check_group(group: Mapping[str, Any]) -> None:
-    """Refuse the options of PyTorch's Adam that a step would otherwise ignore."""
-    for option in ("amsgrad", "maximize", "differentiable"):
-        if group.get(option):
-            raise ValueError(f"fp8.AdamW does not support Adam's {option}=True")
-    if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
-        raise ValueError("Adam's weight_decay is an L2 penalty, which is not supported: use AdamW")
-
-
-def stored_parts(slot: ParameterState) -> dict[str, QTensor]:
-    """The owned rows of all that cannot be derived. The weight can be, from a full master."""
-    return {"exp_avg": slot.exp_avg, "exp_avg_sq": slot.exp_avg_sq, **masters.master_parts(slot)}
-
-
-def load_parts(slot: ParameterState, parts: Mapping[str, QTensor]) -> None:
+def load_parts(slot: ParameterState, parts: Parts) -> None:
     """Set the owned rows from another slot's `stored_parts`: byte for byte where the formats agree."""
-    masters.install(slot, parts)
-    _load_moments(slot, parts)
+    restore_weight(slot, InMemory(slot, parts))
+    restore_moments(slot, InMemory(slot, parts))
 
 
-def _load_moments(slot: ParameterState, parts: Mapping[str, QTensor]) -> None:
-    if not masters.copy_bytes(stored_parts(slot), parts, "exp_avg", "exp_avg_sq"):
-        slot.assign_moments(parts["exp_avg"].dequantize(), second_moment(parts["exp_avg_sq"]))
-
-
-def _parameters(optimizer: AdamW) -> list[torch.nn.Parameter]:
+def _parameters(optimizer: Optimizer) -> list[torch.nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -59,7 +39,7 @@ def _shard_key(slot: ParameterState) -> str:
     return f"rows_{slot.owned.start}_to_{slot.owned.stop}"
 
 
-def export(optimizer: AdamW, groups: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+def export(optimizer: Optimizer, groups: list[dict[str, Any]] | None = None) -> dict[str, Any]:
     """`groups` are the parameter groups as they are saved, with numbers for parameters; by default the optimizer's."""
     numbers: dict[torch.nn.Parameter, int] = {}
     for index, parameter in enumerate(_parameters(optimizer)):
@@ -72,11 +52,11 @@ def export(optimizer: AdamW, groups: list[dict[str, Any]] | None = None) -> dict
         own: dict[str, Any] = {"rows": [slot.owned.start, slot.owned.stop]}
         for name, part in stored_parts(slot).items():
             # A checkpoint is read into these tensors and into the model's in any order, so they must not overlap.
-            shared = name in ("weight", "master") and isinstance(parameter, Weight)
+            shared = name in WEIGHT_PARTS and isinstance(parameter, Weight)
             own.update(_entries(name, masters.copied(part, slot.device) if shared else part))
         state[index] = {"step": entry_of(slot, "step"), "grad_format": slot.grad.wire.format.name}
         state[index].update({_shard_key(slot): own} if slot.sharded else own)
-        if added := optimizer.state.added.get(parameter):
+        if added := optimizer.user_state.get(parameter):
             state[index]["added"] = dict(added)
     clock = optimizer.clock
     run = {"version": VERSION, "seed": clock.seed, "step": clock.step, "scaling": optimizer.scaling_state()}
@@ -89,7 +69,7 @@ def _run(saved: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return saved.get("fp8") or next((group["fp8"] for group in saved["param_groups"] if "fp8" in group), None)
 
 
-def _check(optimizer: AdamW, saved: Mapping[str, Any]) -> dict[ParameterState, Mapping[str, Any]]:
+def _check(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[ParameterState, Mapping[str, Any]]:
     """Pair each saved entry with its slot, or raise before anything has been changed."""
     run = _run(saved)
     if run is not None and run["version"] > VERSION:
@@ -112,35 +92,39 @@ def _check(optimizer: AdamW, saved: Mapping[str, Any]) -> dict[ParameterState, M
         slot = optimizer.slot_for(parameter)
         entry = {**entry, **entry.get(_shard_key(slot), {})}
         rows = range(slot.rows) if run is None else range(*entry.get("rows", (-1, 0)))
-        if (run is not None and rows != slot.owned) or _part(entry, "exp_avg").data.numel() != len(rows) * slot.columns:
+        if run is not None and rows != slot.owned:
             raise ValueError(f"the saved state of {slot.name} has another shape, or is another rank's shard")
-        if run is not None and _part(entry, "exp_avg").columns != slot.columns:
+        if missing := [name for name in slot.moments if not _has(entry, name)]:
+            raise ValueError(f"the saved state of {slot.name} has no {missing[0]}: another update rule made it")
+        moments = [_part(entry, name) for name in slot.moments]
+        if any(moment.data.numel() != len(rows) * slot.columns for moment in moments):
+            raise ValueError(f"the saved state of {slot.name} has another shape, or is another rank's shard")
+        if run is not None and any(moment.columns != slot.columns for moment in moments):
             raise ValueError(f"the saved state of {slot.name} has another shape")
         entry["step"] = float(entry["step"])
         entries[slot] = entry
     return entries
 
 
-def restore(optimizer: AdamW, saved: Mapping[str, Any]) -> None:
+def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     entries, run = _check(optimizer, saved), _run(saved)
     optimizer.finish_weights()
     for group, values in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         group.update({key: value for key, value in values.items() if key not in ("params", "fp8")})
-    optimizer.state.added = {slot.parameter: dict(each["added"]) for slot, each in entries.items() if "added" in each}
+    optimizer.user_state = {slot.parameter: dict(each["added"]) for slot, each in entries.items() if "added" in each}
     for index, slot in enumerate(optimizer.slots):
         entry = entries.get(slot)
         optimizer.steps[index] = 0 if entry is None else entry["step"]
         if entry is None:
-            slot.exp_avg.zero_()
-            slot.exp_avg_sq.zero_()
+            slot.moments.zero_()
         elif run is None:
-            m, v = (entry[name].reshape(slot.rows, -1) for name in ("exp_avg", "exp_avg_sq"))
-            slot.assign_moments(m[slot.owned.start : slot.owned.stop], v[slot.owned.start : slot.owned.stop])
+            owned = slice(slot.owned.start, slot.owned.stop)
+            slot.set_moments({name: entry[name].reshape(slot.rows, -1)[owned] for name in slot.moments})
         else:
-            names = [name for name in _PARTS if name in entry or f"{name}_bytes" in entry]
+            names = [name for name in (*WEIGHT_PARTS, *slot.moments) if _has(entry, name)]
             parts = {name: _part(entry, name, slot.device) for name in names}
             masters.load(slot, parts)
-            _load_moments(slot, parts)
+            restore_moments(slot, InMemory(slot, parts))
             if slot.grad.widen_after is not None and entry["grad_format"] == "bf16":
                 slot.grad.convert(get_format("bf16"))
     if run is not None:
@@ -156,6 +140,10 @@ def _entries(name: str, part: QTensor) -> dict[str, Any]:
         return {name: part.data}
     described = {"bytes": part.data.view(torch.uint8), "format": part.format.name}
     return {f"{name}_{key}": v for key, v in {**described, "scale": part.scale, "block": part.block.value}.items()}
+
+
+def _has(entry: Mapping[str, Any], name: str) -> bool:
+    return name in entry or f"{name}_bytes" in entry
 
 
 def _part(entry: Mapping[str, Any], name: str, device: torch.device | None = None) -> QTensor:

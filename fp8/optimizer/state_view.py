@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from fp8.optimizer.step import Optimizer
 from fp8.parameter.mirror import Mirror
-from fp8.parameter.state import ParameterState, second_moment
-from fp8.parameter.tensors import plain, slot_of
+from fp8.parameter.moments import AdamMoments
+from fp8.parameter.state import ParameterState, slot_of
+from fp8.parameter.stored import plain
 
-if TYPE_CHECKING:
-    from fp8.optimizer.adamw import AdamW
 
-_NAMES = ("step", "exp_avg", "exp_avg_sq")
+def _names(parameter: torch.Tensor) -> tuple[str, ...]:
+    """The entries that the optimizer itself keeps. A parameter that has no slot yet will get Adam's."""
+    slot = slot_of(parameter)
+    return "step", *(AdamMoments.NAMES if slot is None else slot.moments)
 
 
 def _count(slot: ParameterState) -> torch.Tensor:
@@ -29,8 +32,7 @@ def _read(slot: ParameterState, name: str) -> torch.Tensor:
         return _count(slot).to("cpu", torch.float32)
     if slot.sharded:
         raise RuntimeError(f"the moments of {slot.name} are sharded across ranks: use the optimizer's state_dict()")
-    values = slot.exp_avg.dequantize() if name == "exp_avg" else second_moment(slot.exp_avg_sq)
-    return values.view(slot.parameter.shape)
+    return slot.moments.decode(name, slot.moments[name]).view(slot.parameter.shape)
 
 
 def _check(slot: ParameterState, name: str, value: Any) -> None:
@@ -39,17 +41,17 @@ def _check(slot: ParameterState, name: str, value: Any) -> None:
 
 
 def _write(slot: ParameterState, values: Mapping[str, Any]) -> None:
-    """Set some of the three entries. Moments are given whole, even to a slot that holds a shard of them."""
-    if "exp_avg" in values or "exp_avg_sq" in values:
-        whole = (plain(values[name]).detach() if name in values else _read(slot, name) for name in _NAMES[1:])
-        m, v = (moment.reshape(slot.rows, -1)[slot.owned.start : slot.owned.stop] for moment in whole)
-        slot.assign_moments(m, v)
+    """Set some of the entries. Moments are given whole, even to a slot that holds a shard of them."""
+    if values.keys() & slot.moments:
+        whole = {name: plain(values[name]).detach() if name in values else _read(slot, name) for name in slot.moments}
+        owned = slice(slot.owned.start, slot.owned.stop)
+        slot.set_moments({name: moment.reshape(slot.rows, -1)[owned] for name, moment in whole.items()})
     count = _count(slot)
     count.fill_(float(values.get("step", count)))  # which also moves the version that mirrors watch
 
 
 class _Entry:
-    """The original of a mirror. It does not keep the optimizer alive."""
+    """One entry of a slot, as the `Original` behind a `Mirror`. It does not keep the optimizer alive."""
 
     def __init__(self, slot: ParameterState, name: str) -> None:
         self.slot: Callable[[], Any] = weakref.ref(slot)
@@ -67,22 +69,23 @@ class _Entry:
 
 
 def entry_of(slot: ParameterState, name: str) -> torch.Tensor:
-    """A slot's "step", "exp_avg" or "exp_avg_sq" in FP32, as a mirror."""
+    """A slot's "step", or one of its moments, in FP32, as a mirror."""
     return Mirror.of(_Entry(slot, name))
 
 
 class StateEntry(MutableMapping[str, Any]):
-    """One parameter's entries. Adam's are listed once it has stepped, and deleting one sets it to zero."""
+    """One parameter's entries. The optimizer's are listed once it has stepped, and deleting one sets it to zero."""
 
-    def __init__(self, optimizer: AdamW, parameter: Any) -> None:
-        self._optimizer, self._parameter = optimizer, parameter
+    def __init__(self, optimizer: Optimizer, parameter: Any) -> None:
+        self._optimizer = optimizer
+        self._parameter = parameter
 
     def _added(self) -> dict[str, Any]:
-        return self._optimizer.state.added.get(self._parameter, {})
+        return self._optimizer.user_state.get(self._parameter, {})
 
     def __iter__(self) -> Iterator[str]:
         slot = slot_of(self._parameter)
-        return iter([*(_NAMES if slot is not None and _count(slot) else ()), *self._added()])
+        return iter([*(_names(self._parameter) if slot is not None and _count(slot) else ()), *self._added()])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -92,37 +95,36 @@ class StateEntry(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         slot = slot_of(self._parameter)
-        return entry_of(slot, name) if slot is not None and name in _NAMES else self._added()[name]
+        return entry_of(slot, name) if slot is not None and name in _names(self._parameter) else self._added()[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         values = dict(other, **more)
-        if adams := {name: values.pop(name) for name in _NAMES if name in values}:
+        if own := {name: values.pop(name) for name in _names(self._parameter) if name in values}:
             slot = self._optimizer.slot_for(self._parameter)
-            for name, value in adams.items():
+            for name, value in own.items():
                 _check(slot, name, value)
-            _write(slot, adams)
+            _write(slot, own)
         if values:
-            self._optimizer.state.added.setdefault(self._parameter, {}).update(values)
+            self._optimizer.user_state.setdefault(self._parameter, {}).update(values)
 
     def __delitem__(self, name: str) -> None:
-        if name in _NAMES:
+        if name in _names(self._parameter):
             self[name] = torch.zeros_like(self[name])
         else:
             del self._added()[name]
 
     def clear(self) -> None:
-        self._optimizer.state.added.pop(self._parameter, None)
+        self._optimizer.user_state.pop(self._parameter, None)
         if (slot := slot_of(self._parameter)) is not None:
-            slot.exp_avg.zero_()
-            slot.exp_avg_sq.zero_()
+            slot.moments.zero_()
             _count(slot).zero_()
 
     def copy(self) -> dict[str, Any]:
         """The present values, no longer tied to the optimizer."""
-        return {name: value.clone() if name in _NAMES else value for name, value in self.items()}
+        return {name: value.clone() if name in _names(self._parameter) else value for name, value in self.items()}
 
     def __reduce__(self) -> tuple[type, tuple[Any]]:
         return dict, (self.copy(),)
@@ -132,15 +134,14 @@ class StateEntry(MutableMapping[str, Any]):
 
 
 class StateView(MutableMapping[torch.Tensor, Any]):
-    """By parameter. Like PyTorch's `defaultdict`, it can be asked for one that has not stepped yet."""
+    """The entries, by parameter. Like PyTorch's `defaultdict`, it answers for one that has not stepped yet."""
 
-    def __init__(self, optimizer: AdamW) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self.added: dict[torch.Tensor, dict[str, Any]] = {}  # entries of the user's own
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         counts = zip(self._optimizer.slots, self._optimizer.steps.tolist(), strict=True)
-        return iter(dict.fromkeys([*(slot.parameter for slot, count in counts if count), *self.added]))
+        return iter(dict.fromkeys([*(slot.parameter for slot, count in counts if count), *self._optimizer.user_state]))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -163,7 +164,7 @@ class StateView(MutableMapping[torch.Tensor, Any]):
     def replace(self, state: Mapping[torch.Tensor, Mapping[str, Any]]) -> None:
         """Hold this state and no other."""
         if state is not self and (state or self._optimizer.slots):
-            self._set(state, [*(slot.parameter for slot in self._optimizer.slots), *self.added])
+            self._set(state, [*(slot.parameter for slot in self._optimizer.slots), *self._optimizer.user_state])
 
     def _set(self, state: Mapping[torch.Tensor, Mapping[str, Any]], cleared: list[torch.Tensor]) -> None:
         """Everything is checked, and copied if it mirrors this optimizer, before anything is cleared."""
@@ -173,7 +174,7 @@ class StateView(MutableMapping[torch.Tensor, Any]):
             trained = parameter.requires_grad or slot_of(parameter) is not None or self._optimizer.adopts
             if parameter.numel() and trained:
                 new.append((self[parameter], values))
-                for name in values.keys() & _NAMES:
+                for name in values.keys() & _names(parameter):
                     _check(self._optimizer.slot_for(parameter), name, values[name])  # type: ignore[arg-type]
         for parameter in cleared:
             StateEntry(self._optimizer, parameter).clear()

@@ -1,4 +1,4 @@
-"""The AdamW update of all slots in a few launches: one for each parameter group, or three with whole-tensor scales."""
+"""AdamW's update rule, in a few launches: one for each parameter group, or three with whole-tensor scales."""
 
 from __future__ import annotations
 
@@ -10,9 +10,20 @@ import torch
 from fp8 import kernels
 from fp8.kernels import AdamState, AdamStep, Noise, Table
 from fp8.kernels.transfers import upload
-from fp8.parameter.state import ParameterState
+from fp8.optimizer.rule import Decision, UpdateRule
+from fp8.parameter.moments import Moments
+from fp8.parameter.state import ParameterState, Storage, adam_moments
 
 Groups = Sequence[tuple[AdamStep, Sequence[ParameterState]]]  # the slots that have gradients, under their settings
+
+
+def check_group(group: Mapping[str, Any]) -> None:
+    """Refuse the options of PyTorch's Adam that a step would otherwise ignore."""
+    for option in ("amsgrad", "maximize", "differentiable"):
+        if group.get(option):
+            raise ValueError(f"fp8.AdamW does not support Adam's {option}=True")
+    if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
+        raise ValueError("Adam's weight_decay is an L2 penalty, which is not supported: use AdamW")
 
 
 def step_of(group: Mapping[str, Any]) -> AdamStep:
@@ -26,14 +37,24 @@ class _Group(NamedTuple):
     labels: list[bytes]  # what each state's noise is keyed by, after the seed and the step
 
 
-class Updater:
-    """Keeps the kernels' tables for as long as the same slots, in the same memory, have gradients."""
+class AdamWRule(UpdateRule):
+    """AdamW. It keeps the multi-tensor kernels' tables while the same slots, in the same memory, have gradients."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._layout: object = None
         self._groups: list[_Group] = []
         self._betas: tuple[object, torch.Tensor] | None = None
+
+    def moments(self, storage: Storage, rows: int, columns: int, device: torch.device) -> Moments:
+        return adam_moments(storage, rows, columns, device)
+
+    def settings(self, group: Mapping[str, Any]) -> AdamStep:
+        check_group(group)
+        return step_of(group)
+
+    def step(self, groups: Groups, decision: Decision) -> None:
+        self.update(groups, self.factors(decision.slots, groups, decision.steps, decision.applied, decision.grad_scale))
 
     def _prepare(self, slots: Sequence[ParameterState], groups: Groups) -> None:
         layout = len(slots), [[slot.placement() for slot in members] for _, members in groups]
@@ -45,9 +66,10 @@ class Updater:
             _Group(Table(s.adam_state(rows[s]) for s in own), [Noise.label(*s.noise_label) for s in own])
             for own in owners
         ]
-        self._layout, self._betas = layout, None
+        self._layout = layout
+        self._betas = None
 
-    def _settings(self, slots: Sequence[ParameterState], groups: Groups) -> torch.Tensor:
+    def _used_and_betas(self, slots: Sequence[ParameterState], groups: Groups) -> torch.Tensor:
         """For each slot: whether it has a gradient, and its two betas."""
         betas = [(step.beta1, step.beta2) for step, _ in groups]
         if self._betas is None or self._betas[0] != betas:
@@ -66,7 +88,7 @@ class Updater:
     ) -> torch.Tensor:
         """Count the step in `steps`, and return a row of `kernels.adamw`'s factors for each slot."""
         self._prepare(slots, groups)
-        used, beta1, beta2 = self._settings(slots, groups).unbind(1)
+        used, beta1, beta2 = self._used_and_betas(slots, groups).unbind(1)
         apply = used * applied
         steps += apply
         count = steps.clamp_min(1)
@@ -74,7 +96,7 @@ class Updater:
         return torch.stack([apply, scale.double().expand_as(apply), *corrections], 1).float()
 
     def update(self, groups: Groups, factors: torch.Tensor) -> None:
-        """As `ParameterState.update` on each slot of the `groups` that `factors` was made for."""
+        """Update every slot of the `groups` that `factors` was made for. `ParameterState.update` is its plain twin."""
         for (step, members), (states, labels) in zip(groups, self._groups, strict=True):
             torch.autograd.graph.increment_version([slot.parameter for slot in members])
             if states:

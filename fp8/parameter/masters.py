@@ -10,62 +10,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
 from fp8 import kernels
-from fp8.formats import E4M3, FP32, INT8
+from fp8.formats import E4M3, FP32
+from fp8.parameter.restore import WEIGHT_PARTS, InMemory, Parts, copy_bytes, master_parts, restore_weight, values_of
+from fp8.parameter.state import ParameterState
 from fp8.qtensor import QTensor
 from fp8.quantization import quantize
 
-if TYPE_CHECKING:
-    from fp8.parameter.state import ParameterState
-
-Parts = Mapping[str, QTensor]  # the owned rows of a "weight", a "master" or both
 _WAITING = 2  # masters kept for one weight: enough for a swap within a swap
-
-
-def master_parts(slot: ParameterState) -> dict[str, QTensor]:
-    """The owned rows of the master and of the weight, unless that can be derived from a full master."""
-    parts = {} if slot.master is None else {"master": slot.master}
-    if slot.master is None or slot.master.format is INT8:
-        parts["weight"] = slot.owned_weight
-    return parts
 
 
 def copied(part: QTensor, device: torch.device | str) -> QTensor:
     data, *scale = (tensor.to(device, copy=True) for tensor in part.tensors())
     return QTensor(data, scale[0] if scale else None, part.block)
-
-
-def copy_bytes(targets: Parts, sources: Parts, *names: str) -> bool:
-    """Copy the named parts if all their formats agree, and say whether they did."""
-
-    def layout(part: QTensor | None) -> object:
-        return None if part is None else (part.data.dtype, None if part.scale is None else part.block)
-
-    if any(layout(targets.get(name)) != layout(sources.get(name)) for name in names):
-        return False
-    for name in filter(targets.__contains__, names):
-        for target, source in zip(targets[name].tensors(), sources[name].tensors(), strict=True):
-            target.copy_(source)
-    return True
-
-
-def install(slot: ParameterState, parts: Parts) -> None:
-    """Set the owned rows of the master and the weight: byte for byte where the formats agree."""
-    if copy_bytes(master_parts(slot), parts, "weight", "master"):
-        slot.refresh_weight()
-    else:
-        slot.assign(_values(parts), slot.owned.start)
-
-
-def _values(parts: Parts) -> torch.Tensor:
-    if "weight" in parts:
-        return kernels.master_values(parts["weight"], parts.get("master"))
-    return parts["master"].dequantize()
 
 
 def _rounding(slot: ParameterState, parts: Parts) -> torch.Tensor:
@@ -77,7 +37,7 @@ def _rounding(slot: ParameterState, parts: Parts) -> torch.Tensor:
 def _set_aside(slot: ParameterState, parts: Parts) -> None:
     if slot.optimizer is not None:
         waiting = slot.optimizer.waiting_masters.setdefault(slot, [])
-        waiting.append({name: copied(part, "cpu") for name, part in parts.items() if name in ("weight", "master")})
+        waiting.append({name: copied(part, "cpu") for name, part in parts.items() if name in WEIGHT_PARTS})
         del waiting[:-_WAITING]
 
 
@@ -86,7 +46,7 @@ def _recall(slot: ParameterState, owned: torch.Tensor) -> Parts | None:
     waiting = [] if slot.optimizer is None else slot.optimizer.waiting_masters.get(slot, [])
     for index in reversed(range(len(waiting))):
         parts = {name: copied(part, slot.device) for name, part in waiting[index].items()}
-        if any(torch.equal(owned, seen.float()) for seen in (_values(parts).to(slot.dtype), _rounding(slot, parts))):
+        if any(torch.equal(owned, seen.float()) for seen in (values_of(parts).to(slot.dtype), _rounding(slot, parts))):
             return parts
     return None
 
@@ -106,7 +66,7 @@ def overwrite(slot: ParameterState, values: torch.Tensor, *, loading: bool) -> N
     if recalled is not None:
         before_write(slot)
         slot.assign(values)
-        install(slot, recalled)
+        restore_weight(slot, InMemory(slot, recalled))
         return
     rounded, master = slot.weight.dequantize(slot.dtype).float(), slot.master_values()
     exported = master.to(slot.dtype).float()
@@ -143,10 +103,10 @@ def load(slot: ParameterState, parts: Parts) -> None:
     if not slot.owned:
         return
     if slot.weight.scale is None:  # where a plain weight is not its master's rounding, the weight counts
-        if slot.master is not None and not copy_bytes(master_parts(slot), parts, "weight", "master"):
-            kernels.cast(QTensor(_values(parts)), slot.master)
+        if slot.master is not None and not copy_bytes(slot, InMemory(slot, parts), WEIGHT_PARTS):
+            kernels.cast(QTensor(values_of(parts)), slot.master)
     elif _belongs(slot, parts):
-        install(slot, parts)
+        restore_weight(slot, InMemory(slot, parts))
     else:
         _set_aside(slot, parts)
 
@@ -155,7 +115,7 @@ def _belongs(slot: ParameterState, parts: Parts) -> bool:
     """Whether the present weight is the saved one, as the model's dtype and this level's master have rounded it."""
     if torch.equal(slot.owned_weight.dequantize(slot.dtype), _rounding(slot, parts)):
         return True
-    saved, limits = _values(parts), torch.finfo(slot.dtype)
+    saved, limits = values_of(parts), torch.finfo(slot.dtype)
     relative = limits.eps + (0.0 if slot.storage.master is FP32 else 2.0**-10)
     allowed = relative * (saved.abs() + 2.0**-10 * saved.abs().max() + limits.tiny)
     return bool(((slot.master_values() - saved).abs() <= allowed).all())

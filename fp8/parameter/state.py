@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fp8 import kernels
+from fp8._moved import forwarding
 from fp8.formats import BLOCK_SIZE, E4M3, FP16, FP32, INT8, Block, Format, get_format
 from fp8.kernels import AdamState, AdamStep, Noise
 from fp8.kernels.multi_tensor import adamw_alone
-from fp8.parameter import masters
-from fp8.parameter.main_grad import Accumulator, Clock
-from fp8.parameter.stored import CHANGED_LAYOUT
-from fp8.parameter.tensors import Gradient, Weight, plain, slot_of
+from fp8.parameter.main_grad import Accumulator, Clock, Gradient
+from fp8.parameter.moments import AdamMoments, Moments
+from fp8.parameter.moments import holds_root as holds_root
+from fp8.parameter.moments import second_moment as second_moment
+from fp8.parameter.stored import CHANGED_LAYOUT, Stored, plain
 from fp8.qtensor import QTensor
 from fp8.quantization import quantize, store
 from fp8.recipe import ONE_BYTE_MICRO_BATCHES, Recipe
 from fp8.wire import Wire
-
-if TYPE_CHECKING:
-    from fp8.optimizer.adamw import AdamW
 
 # "other" is any matrix that is not multiplied in FP8: a convolution, or a linear layer kept in the model's dtype.
 Kind = Literal["linear", "embedding", "other", "vector"]
@@ -71,17 +70,17 @@ def slot_shape(shape: Sequence[int]) -> tuple[int, int]:
     return (shape[0], count // shape[0]) if len(shape) > 1 and count else (1, count)
 
 
-def empty_parameter(
-    shape: Sequence[int], dtype: torch.dtype, device: torch.device, block: Block | None
-) -> torch.nn.Parameter:
-    """An uninitialised parameter: E4M3 with these blocks, or plain."""
-    if block is None:
-        return torch.nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device=device))
-    return torch.nn.Parameter(Weight(QTensor.empty(shape[0], shape[1], E4M3, block, device), dtype))
+def has_one_owner(storage: Storage, *, whole_matrix: bool) -> bool:
+    """Whether a matrix is never cut into shards: under one scale, or for an update rule that needs it whole."""
+    return whole_matrix or storage.weight is Block.TENSOR
+
+
+def adam_moments(storage: Storage, rows: int, columns: int, device: torch.device) -> Moments:
+    return AdamMoments({"exp_avg": storage.exp_avg, "exp_avg_sq": storage.exp_avg_sq}, rows, columns, device)
 
 
 class ParameterState:
-    """A parameter with its gradient, and the master and moments of the rows that this rank owns."""
+    """A parameter with its gradient, and the master and moments of the rows that this rank owns. "Slot" for short."""
 
     def __init__(
         self,
@@ -95,30 +94,38 @@ class ParameterState:
         sharded: bool = False,
         part: int = 0,
         counted: bool = True,
+        moments: Callable[[Storage, int, int, torch.device], Moments] = adam_moments,
+        whole_matrix: bool = False,
     ) -> None:
         """`cuts[r]` rows fall to data-parallel rank r, which reduces them, and owns them if `sharded`.
 
         `part` tells the tensor-parallel pieces of one parameter apart. `counted` is false for a copy of a parameter
-        that another rank counts in the gradient norm. The master is unset until `assign` is called.
+        that another rank counts in the gradient norm. `moments` and `whole_matrix` come from the update rule. The
+        master is unset until `assign` is called.
         """
-        self.name, self.parameter, self.storage, self.clock = name, parameter, storage, clock
+        self.name = name
+        self.parameter = parameter
+        self.storage = storage
+        self.clock = clock
         self.rows, self.columns = slot_shape(parameter.shape)
         self.cuts = tuple(cuts or (self.rows,))
         self.share = range(sum(self.cuts[:rank]), sum(self.cuts[: rank + 1]))
         self.sharded = sharded and len(self.cuts) > 1
         self.owned = self.share if self.sharded else range(self.rows)
-        self.part, self.counted = part, counted
+        self.part = part
+        self.counted = counted
+        self.one_owner = has_one_owner(storage, whole_matrix=whole_matrix)
         self.on_gradient: Callable[[ParameterState], None] | None = None
-        self.optimizer: AdamW | None = None
+        self.optimizer: Any = None  # the `fp8.optimizer.step.Optimizer` that trains it, which sets this
         self.dtype, self.device = parameter.dtype, parameter.device
         self.noise_label = "state", name, part
         self.copied_at: int | None = None  # the step at which a user last took a copy of the weight
-        self._addressed = not isinstance(parameter, Weight | FakeTensor)
+        self._addressed = not isinstance(parameter, Stored | FakeTensor)
 
         wire = Wire.empty(self.rows, self.columns, storage.grad, self.device)
         self.grad = Accumulator(wire, clock, (name, part, rank), storage.widen_after)
-        self.master = None if storage.master is None else self._state(storage.master)
-        self.exp_avg, self.exp_avg_sq = self._state(storage.exp_avg), self._state(storage.exp_avg_sq)
+        self.master = None if storage.master is None else self._new_master(storage.master)
+        self.moments = moments(storage, len(self.owned), self.columns, self.device)
         self._view = Gradient(self.grad, parameter)
         parameter.__dict__["fp8_slot"] = self
         trainable = parameter.requires_grad  # one that is frozen for now takes no hooks
@@ -126,9 +133,9 @@ class ParameterState:
         parameter.requires_grad_(trainable)
 
     def face_users(self) -> None:
-        """Pay a little at each step for what a user's code may do, and the trainer's does not."""
+        """Track aliases of the weight and the gradient. Users' code needs that, and the trainer saves the cost."""
         self._view.track_aliases()
-        if isinstance(self.parameter, Weight):
+        if isinstance(self.parameter, Stored):
             self.parameter.track_aliases()
         self._pin = weakref.ref(self.parameter)  # `torch.utils.swap_tensors` refuses a tensor that has one
 
@@ -136,7 +143,7 @@ class ParameterState:
         """A pickled parameter leaves its training state behind, in a form that `weights_only` loading accepts."""
         return OrderedDict, ()
 
-    def _state(self, fmt: Format) -> QTensor:
+    def _new_master(self, fmt: Format) -> QTensor:
         if fmt is INT8:
             return QTensor(torch.zeros(len(self.owned), self.columns, dtype=torch.int8, device=self.device))
         return QTensor.empty(len(self.owned), self.columns, fmt, Block.TILE, self.device).zero_()
@@ -145,8 +152,8 @@ class ParameterState:
     def weight(self) -> QTensor:
         """All rows of the weight, as stored."""
         parameter = self.parameter
-        if isinstance(parameter, Weight):
-            return parameter.stored
+        if isinstance(parameter, Stored):  # a `Weight`
+            return parameter.stored  # type: ignore[attr-defined]
         self._check_parameter()
         if not parameter.is_contiguous():  # its `.data` was set
             parameter.data = parameter.data.contiguous()
@@ -157,6 +164,14 @@ class ParameterState:
         now = self.parameter
         if (now.dtype, now.device, now.shape) != (self.dtype, self.device, self._view.shape):
             raise RuntimeError(f"{self.name} has changed: {CHANGED_LAYOUT}")
+
+    @property
+    def exp_avg(self) -> QTensor:
+        return self.moments["exp_avg"]
+
+    @property
+    def exp_avg_sq(self) -> QTensor:
+        return self.moments["exp_avg_sq"]
 
     @property
     def owned_weight(self) -> QTensor:
@@ -173,7 +188,7 @@ class ParameterState:
             values = plain(grad)
             if self._view.aliases is not None:
                 self._begin_sum()
-            self.grad.overwrite(values)
+            self.grad.add(values, restart=True)
             self.parameter.grad = self._view
         return grad is not None
 
@@ -203,7 +218,7 @@ class ParameterState:
         return [(start, min(start + height, rows.stop)) for start in range(rows.start, rows.stop, height)]
 
     def assign(self, values: torch.Tensor, start: int = 0) -> None:
-        """Set the weight and the master from precise values: the whole parameter, or stripes from row `start` on.
+        """Set the weight and the master from precise values: the whole parameter, or whole blocks from row `start` on.
 
         A weight under one scale must be set whole.
         """
@@ -229,7 +244,7 @@ class ParameterState:
 
     def overwrite(self, values: torch.Tensor, exported: torch.Tensor | None = None) -> None:
         """Take FP32 values for the whole FP8 weight, as from a state dict. `exported` is not needed."""
-        masters.overwrite(self, values, loading=True)
+        self.parameter.overwrite(values.reshape(self.parameter.shape), loading=True)  # type: ignore[attr-defined]
 
     def sync_master(self) -> None:
         """Bring into the master whatever was written straight to a plain weight, as the next step would."""
@@ -258,19 +273,16 @@ class ParameterState:
 
     def assign_moments(self, exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor, start: int | None = None) -> None:
         """Set Adam's m and v from their values, for the owned rows or for those of them from row `start` on."""
-        if exp_avg.numel() == 0:
-            return
-        m, v = (moment.to(self.device, torch.float32).reshape(-1, self.columns) for moment in (exp_avg, exp_avg_sq))
-        low = 0 if start is None else start - self.owned.start
-        kernels.cast(QTensor(m.contiguous()), self.exp_avg.slice_rows(low, low + len(m)))
-        target = self.exp_avg_sq.slice_rows(low, low + len(v))
-        kernels.cast(QTensor(v.sqrt() if holds_root(target) else v.contiguous()), target)
-        if target.scale is not None:  # as in a step, v must not flush to zero under a non-zero m
-            codes = target.data.view(torch.int8 if holds_root(target) else torch.int16)
-            codes.masked_fill_((codes == 0) & ((m != 0) | (v != 0)), 1)
+        self.set_moments({"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}, start)
+
+    def set_moments(self, values: Mapping[str, torch.Tensor], start: int | None = None) -> None:
+        """Set all moments, by name, for the owned rows or for those of them from row `start` on."""
+        if all(each.numel() for each in values.values()):
+            matrices = {name: v.to(self.device, torch.float32).reshape(-1, self.columns) for name, v in values.items()}
+            self.moments.assign(matrices, 0 if start is None else start - self.owned.start)
 
     def placement(self) -> tuple[object, ...]:
-        """What differs once an `adam_state` is out of date: a sum can widen, and a plain weight's `.data` be set."""
+        """Cache key for this state's addresses, which change when a sum widens or a plain weight's `.data` is set."""
         return self, self.grad.matrix, self._addressed and self.parameter.is_contiguous() and self.parameter.data_ptr()
 
     def adam_state(self, factors_row: int) -> AdamState:
@@ -287,12 +299,17 @@ class ParameterState:
 
     def ledger(self) -> dict[str, int]:
         """The bytes held, scales and padding included."""
-        state = (self.master, self.exp_avg, self.exp_avg_sq)
+        state = (self.master, *self.moments.values())
         return {
             "weights": self.weight.nbytes,
             "gradients": self.grad.wire.buffer.numel(),
             "optimizer": sum(part.nbytes for part in state if part is not None),
         }
+
+
+def slot_of(parameter: torch.Tensor) -> ParameterState | None:
+    """The training state of a parameter, if our optimizer trains it."""
+    return parameter.__dict__.get("fp8_slot") or None  # a pickled slot comes back empty
 
 
 @torch._disable_dynamo
@@ -310,12 +327,7 @@ def _after_backward(parameter: torch.Tensor) -> None:
         slot.on_gradient(slot)
 
 
-def holds_root(exp_avg_sq: QTensor) -> bool:
-    """A one-byte second moment stores the square root, which halves the range of exponents it must cover."""
-    return exp_avg_sq.data.element_size() == 1
-
-
-def second_moment(exp_avg_sq: QTensor) -> torch.Tensor:
-    """Adam's v, in FP32."""
-    values = exp_avg_sq.dequantize()
-    return values.square_() if holds_root(exp_avg_sq) else values
+def __getattr__(name: str) -> Any:
+    if name != "empty_parameter":
+        raise AttributeError(name)
+    return forwarding("fp8.slot")(name)

@@ -322,3 +322,10 @@ class _DecodedView(Stored):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], *_: object) -> _DecodedView:
         return _DecodedView(inner["_copy"])
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as a dense, ordinary tensor."""
+    if isinstance(tensor, Stored):
+        return tensor.decoded()
+    return tensor.to_dense() if tensor.is_sparse else tensor

@@ -1,30 +1,24 @@
-"""FP8 weights and accumulated gradients, as the tensors that PyTorch sees. `stored` has what they share."""
+"""FP8 weights, as the tensors that PyTorch sees. `stored` has what they share with accumulated gradients."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fp8.formats import BLOCK_SIZE, E4M3, Block
 from fp8.parameter import masters
-from fp8.parameter.stored import Stored
+from fp8.parameter.main_grad import Gradient as Gradient
+from fp8.parameter.main_grad import add_to_running_sum as add_to_running_sum
+from fp8.parameter.state import slot_of
+from fp8.parameter.stored import Stored, plain
 from fp8.qtensor import QTensor
-from fp8.quantization import amax_of, store
-
-if TYPE_CHECKING:
-    from fp8.parameter.main_grad import Accumulator
-    from fp8.parameter.state import ParameterState
+from fp8.quantization import store
 
 aten = torch.ops.aten
-_FLOATS = torch.float32, torch.bfloat16, torch.float16
-
-
-def slot_of(parameter: torch.Tensor) -> ParameterState | None:
-    """The training state of a parameter, if our optimizer trains it."""
-    return parameter.__dict__.get("fp8_slot") or None  # a pickled slot comes back empty
 
 
 def version_of(weight: torch.Tensor) -> tuple[int, int] | None:
@@ -213,88 +207,10 @@ def _rebuild_weight(
     return weight
 
 
-class Gradient(Stored):
-    """What `.grad` holds: the parameter's accumulator. Scaling it rounds nothing, and other writes round it again."""
-
-    description = "an accumulated gradient"
-    accumulator: Accumulator
-
-    def __new__(cls, accumulator: Accumulator, like: torch.Tensor) -> Gradient:
-        self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        self.accumulator = accumulator
-        return self
-
-    def decoded(self) -> torch.Tensor:
-        return self.accumulator.whole().dequantize(self.dtype).view(self.shape)
-
-    def precise(self) -> torch.Tensor:
-        return self.accumulator.whole().dequantize().view(self.shape)
-
-    def check_writable(self, operation: str) -> None:
-        if operation not in ("_foreach_mul_", "_foreach_div_", "_foreach_zero_"):
-            self.accumulator.whole()
-
-    def write(self, values: torch.Tensor) -> None:
-        accumulator, addends = self.accumulator, self.accumulator.addends
-        accumulator.overwrite(values)
-        accumulator.addends = max(addends, 1)  # the count keys the rounding of later addends, so it must not go back
-
-    def unscale(self, found: torch.Tensor, inverse: torch.Tensor) -> None:
-        """Set `found` if any value is not finite, and multiply by `inverse`."""
-        found.masked_fill_(~amax_of(self.accumulator.whole()).isfinite().reshape(()), 1.0)
-        self.accumulator.multiply(inverse.reshape(()))
-
-    def separate(self, others: list[Gradient]) -> None:
-        twin = copy.copy(self.accumulator)
-        twin.wire, twin.probe = twin.wire.like(twin.wire.buffer.clone()), None
-        twin.matrix = twin.wire.matrix()
-        for alias in others:
-            alias.accumulator = twin
-
-    def _identity(self) -> object:
-        return self.accumulator
-
-    def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        packet, accumulator = func.overloadpacket, self.accumulator
-        if packet in (aten.detach, aten.alias):
-            alias = Gradient(accumulator, self)
-            if self.aliases is not None:
-                alias.aliases, self.aliases[id(alias)] = self.aliases, alias
-            return alias
-        if packet is aten.linalg_vector_norm and args[1:] in ((), (2,)) and not kwargs:
-            return accumulator.norm().to(self.dtype)
-        if packet is aten.zero_:
-            accumulator.zero()
-        elif packet is aten.add_ and isinstance(args[1], torch.Tensor):
-            values = plain(args[1]).to(self.device).expand(self.shape)
-            values = values if values.dtype in _FLOATS else values.float()
-            accumulator.add(values * kwargs["alpha"] if "alpha" in kwargs else values)
-        elif packet is aten.copy_:
-            values = plain(args[1]).to(self.device).expand(self.shape)
-            self.write(values if values.dtype in _FLOATS else values.float())
-        elif packet in (aten.mul_, aten.div_) and not kwargs and torch.as_tensor(args[1]).numel() == 1:
-            factor = args[1].float().reshape(()) if isinstance(args[1], torch.Tensor) else args[1]
-            accumulator.multiply(factor if packet is aten.mul_ else 1 / factor)
-        else:
-            return NotImplemented
-        return self
-
-
-def add_to_running_sum(parameter: torch.Tensor | None, grad: torch.Tensor | None) -> torch.Tensor | None:
-    """Add a gradient straight to the sum of a step's earlier micro-batches, if `parameter.grad` holds one.
-
-    Returns what a backward function should give autograd: None if it was added. That spares the host autograd's `+=`
-    on a tensor subclass, and frees the gradient at once. Autograd still runs the hooks that start the reduction.
-    """
-    held = None if parameter is None or not parameter.requires_grad else parameter.grad
-    if grad is None or type(held) is not Gradient:
-        return grad
-    held.accumulator.add(grad)
-    return None
-
-
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` as a dense, ordinary tensor."""
-    if isinstance(tensor, Stored):
-        return tensor.decoded()
-    return tensor.to_dense() if tensor.is_sparse else tensor
+def empty_parameter(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, block: Block | None
+) -> torch.nn.Parameter:
+    """An uninitialised parameter: E4M3 with these blocks, or plain."""
+    if block is None:
+        return torch.nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device=device))
+    return torch.nn.Parameter(Weight(QTensor.empty(shape[0], shape[1], E4M3, block, device), dtype))

@@ -9,7 +9,8 @@ import transformers
 
 import fp8
 from fp8.hugging_face import prepare
-from fp8.parameter.tensors import Weight, slot_of
+from fp8.parameter.state import slot_of
+from fp8.parameter.tensors import Weight
 from tests import workers
 from tests.fp8.measures import error, same
 from tests.fp8.models import build, flat, weights

@@ -11,7 +11,8 @@ import trl
 
 from fp8.conversion.modules import stand_in
 from fp8.hugging_face import freeze, prepare
-from fp8.parameter.tensors import Weight, slot_of
+from fp8.parameter.state import slot_of
+from fp8.parameter.tensors import Weight
 from tests.fp8.measures import error, same
 from tests.fp8.models import build, weights
 from tests.fp8.pretrained import arguments, create, logged, preferences, saved, scorer, sequences, tokenizer

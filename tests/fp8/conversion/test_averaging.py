@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import swa_utils
 
-from fp8.parameter.tensors import slot_of
+from fp8.parameter.state import slot_of
 from tests.fp8.measures import error, randn, same
 from tests.fp8.models import build
 

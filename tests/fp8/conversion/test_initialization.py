@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8
-from fp8.parameter.tensors import Weight, slot_of
+from fp8.parameter.state import slot_of
+from fp8.parameter.tensors import Weight
 from tests.fp8.measures import error, randn, same
 from tests.fp8.models import LEVELS, Tiny, batch, build, flat, train, weights
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import fp8
-from fp8.parameter.tensors import slot_of
+from fp8.parameter.state import slot_of
 from fp8.recipe import ONE_BYTE_MICRO_BATCHES
 from tests import workers
 from tests.fp8.distributed.test_collectives import everyone

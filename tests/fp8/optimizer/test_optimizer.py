@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import fp8
-from fp8.parameter.state import second_moment
-from fp8.parameter.tensors import slot_of
+from fp8.parameter.moments import second_moment
+from fp8.parameter.state import slot_of
 from fp8.recipe import ONE_BYTE_MICRO_BATCHES
 from tests.fp8.measures import error, randn, same
 from tests.fp8.models import LEVELS, Tiny, batch, build, flat, train, weights

@@ -20,7 +20,8 @@ from fp8.optimizer.gathers import EvenOutAndGather, GatherFromOwners
 from fp8.optimizer.reductions import SumAndForward, SumAndGather, SumAtOwners
 from fp8.optimizer.sharding import Shares, ints, place
 from fp8.parameter.main_grad import Clock
-from fp8.parameter.state import ParameterState, Storage, empty_parameter, slot_shape
+from fp8.parameter.state import ParameterState, Storage, slot_shape
+from fp8.parameter.tensors import empty_parameter
 from fp8.qtensor import QTensor
 from fp8.recipe import Recipe
 from fp8.wire import Wire

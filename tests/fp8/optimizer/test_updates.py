@@ -6,7 +6,7 @@ from torch import nn
 
 import fp8
 from fp8.kernels import backends
-from fp8.optimizer.updates import Updater
+from fp8.optimizer.updates import AdamWRule
 from tests.fp8.measures import same
 from tests.fp8.models import LEVELS, Tiny, batch, build, train
 
@@ -40,7 +40,7 @@ def eventful_run(level, options):
 )
 def test_updating_all_slots_at_once_changes_no_bit(level, options, monkeypatch):
     together = eventful_run(level, options)
-    monkeypatch.setattr(Updater, "update", slot_by_slot)
+    monkeypatch.setattr(AdamWRule, "update", slot_by_slot)
     assert same(together, eventful_run(level, options))
 
 
@@ -54,7 +54,7 @@ def test_a_sum_that_widens_is_followed_to_its_new_memory(monkeypatch):
         return optimizer.state_dict(), optimizer.grad_norm
 
     together = run()
-    monkeypatch.setattr(Updater, "update", slot_by_slot)
+    monkeypatch.setattr(AdamWRule, "update", slot_by_slot)
     monkeypatch.setattr(
         "fp8.optimizer.clipping.Gradients._sums", property(lambda _: [], lambda *_: None), raising=False
     )
