@@ -65,8 +65,8 @@ class Accumulator:
             return QTensor(matrix)
         return QTensor.of(matrix)
 
-    def add(self, dw: torch.Tensor | Gemm, *, restart: bool = False) -> None:
-        """Add dW to the sum. With `restart`, what the sum held is dropped first.
+    def add(self, values: torch.Tensor | Gemm, *, restart: bool = False) -> None:
+        """Add `values`, a dW, to the sum. With `restart`, what the sum held is dropped first.
 
         dW may be a `Gemm` if `takes_gemm` says so. That GEMM then adds its own result, and dW never exists.
         """
@@ -79,14 +79,14 @@ class Accumulator:
             self._widen()
 
         total, addend = self.matrix, None
-        if type(dw) is tuple:
-            a, b = dw
+        if type(values) is tuple:
+            a, b = values
             add_product(total.data, a, b, overwrite=not self.addends)
             if self.probe is not None and total.format is not FP32 and getattr(self.probe, "wants_addends", True):
                 # Multiplied again for the probe alone, so that observing changes no bit of the sum.
                 addend = QTensor.of(plain_matmul(a, b.t()))
         else:
-            addend, noise = self._as_matrix(dw), None  # type: ignore[arg-type]
+            addend, noise = self._as_matrix(values), None  # type: ignore[arg-type]
             if not self.addends:
                 kernels.cast(addend, total)
             else:
