@@ -69,6 +69,8 @@ MODULES = MappingProxyType(
         "fp8.updates": "fp8.optimizer.updates",
         "fp8.wrappers": "fp8.conversion.guards",
         "megatron.fp8lm.checkpoint.placement": "megatron.fp8lm.checkpoint.manifest",
+        "megatron.fp8lm.checkpoint.stock": "megatron.fp8lm.checkpoint.megatron_format.index",
+        "megatron.fp8lm.checkpoint.torch_dist": "megatron.fp8lm.checkpoint.megatron_format.torch_dist",
         "megatron.fp8lm.config.engine": "megatron.fp8lm.config.transformer_engine",
         "megatron.fp8lm.config.inference": "megatron.fp8lm.inference.flags",
         "megatron.fp8lm.config.inheritance": "megatron.fp8lm.checkpoint.inheritance",

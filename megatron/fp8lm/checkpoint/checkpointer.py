@@ -16,13 +16,13 @@ from megatron.fp8lm.checkpoint.directory import NO_SPACE, TRACKER, SaveDirectory
 from megatron.fp8lm.checkpoint.loading import Loader, choose_source, origin
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.checkpoint.retention import Retention
+from megatron.fp8lm.checkpoint.state import TrainingState
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from megatron.fp8lm.parallel.topology import Topology
-    from megatron.fp8lm.training.trainer import Trainer
 
 _VISIBILITY_S = 90.0  # NFS may hide a new file from other nodes for a minute
 
@@ -77,7 +77,7 @@ class Checkpointer:
         """Whether `load` will set every weight, or else raise."""
         return self._loader is not None
 
-    def load(self, trainer: Trainer, data_fingerprint: str) -> bool:
+    def load(self, trainer: TrainingState, data_fingerprint: str) -> bool:
         """Load the newest intact checkpoint. False if there is none at all."""
         loader, self._loader = self._loader, None
         if loader is None:
@@ -89,7 +89,7 @@ class Checkpointer:
                 self.say(f"rolled back: a later checkpoint is set aside as {path}, for you to delete")
         return True
 
-    def save(self, trainer: Trainer, data_fingerprint: str) -> None:
+    def save(self, trainer: TrainingState, data_fingerprint: str) -> None:
         """Save this iteration unless it has been. With --async-save, return once the state is copied."""
         self.wait()
         options, started = self.options, time.monotonic()

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from megatron.fp8lm.checkpoint.megatron_format.arguments import model_settings, recorded_arguments
 from megatron.fp8lm.checkpoint.reader import Checkpoint
-from megatron.fp8lm.checkpoint.stock_arguments import model_settings, recorded_arguments
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer

@@ -8,9 +8,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron.fp8lm.checkpoint import foreign, stock, stock_arguments
+from megatron.fp8lm.checkpoint import foreign
 from megatron.fp8lm.checkpoint.directory import checkpoints_in, folder_name
 from megatron.fp8lm.checkpoint.manifest import TOKENIZER_DIRECTORY, Manifest, has_manifest
+from megatron.fp8lm.checkpoint.megatron_format import arguments, index
 from megatron.fp8lm.checkpoint.shards import DamagedCheckpoint
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.schema import ModelConfig, RunConfig
@@ -72,13 +73,13 @@ def _step_to_read(args: Arguments) -> int | None:
 
 
 def _inherit_stock(args: Arguments, path: Path) -> None:
-    stock.stock_index(path)  # tells a stock checkpoint from a legacy one and from the remains of ours
-    recorded = stock_arguments.recorded_arguments(path)
-    values = stock_arguments.model_settings(recorded, path)
+    index.stock_index(path)  # tells a stock checkpoint from a legacy one and from the remains of ours
+    recorded = arguments.recorded_arguments(path)
+    values = arguments.model_settings(recorded, path)
     if "num_query_groups" in values:
         values["group_query_attention"] = values["num_query_groups"] != values.get("num_attention_heads")
     if _TOKENIZER_KEYS.isdisjoint(args.given):
-        values |= stock_arguments.tokenizer_settings(recorded)
+        values |= arguments.tokenizer_settings(recorded)
     args.take(values, _ORIGIN)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megatron.fp8lm.checkpoint import state
 from megatron.fp8lm.checkpoint.compatibility import check_settings, check_weights
@@ -17,12 +17,10 @@ from megatron.fp8lm.checkpoint.manifest import Manifest, has_manifest
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.checkpoint.reader import Checkpoint
 from megatron.fp8lm.checkpoint.shards import DamagedCheckpoint
+from megatron.fp8lm.checkpoint.state import TrainingState
 from megatron.fp8lm.config.schema import CheckpointConfig, RunConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from megatron.fp8lm.training.trainer import Trainer
 
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size", "context_parallel_size")
 
@@ -130,12 +128,12 @@ class Loader:
         self.damaged: list[Path] = []
         self._open_next()
 
-    def load(self, trainer: Trainer, data_fingerprint: str) -> None:
+    def load(self, trainer: TrainingState, data_fingerprint: str) -> None:
         own = self.ranks.gather({entry.name: entry.partition.shape for entry in trainer.entries})
         shapes = {name: shape for part in own for name, shape in part.items()}
         self._with_first_intact(trainer, shapes, lambda: self._restore(trainer, data_fingerprint))
 
-    def rehearse(self, trainer: Trainer, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def rehearse(self, trainer: TrainingState, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Make every check of `load` and move `trainer` to the checkpoint's step, but leave its tensors alone.
 
         `shapes` are those of the whole model.
@@ -157,7 +155,7 @@ class Loader:
         return self._resumes and self.checkpoint.has_optimizer and not self.source.options.no_load_optim
 
     def _with_first_intact(
-        self, trainer: Trainer, shapes: Mapping[str, tuple[int, ...]], read: Callable[[], None]
+        self, trainer: TrainingState, shapes: Mapping[str, tuple[int, ...]], read: Callable[[], None]
     ) -> None:
         fresh = trainer.state_dict()
         while True:
@@ -203,7 +201,7 @@ class Loader:
             raise UserError(f"checkpoint {path.name} is damaged, and {alone}: {error}") from error
         self.say(f"checkpoint {path.name} is damaged: {error}; trying {earlier[0].name}")
 
-    def _restore(self, trainer: Trainer, data_fingerprint: str) -> None:
+    def _restore(self, trainer: TrainingState, data_fingerprint: str) -> None:
         checkpoint, ranks, with_optimizer = self.checkpoint, self.ranks, self._with_optimizer
         same_layout = with_optimizer and all(
             checkpoint.run["config"]["parallel"].get(name, 1) == getattr(self.config.parallel, name) for name in _LAYOUT

@@ -21,8 +21,8 @@ from megatron.fp8lm.checkpoint.manifest import (
     scaling_prefix,
     shifted,
 )
+from megatron.fp8lm.checkpoint.megatron_format.index import stock_index
 from megatron.fp8lm.checkpoint.shards import ShardReader
-from megatron.fp8lm.checkpoint.stock import stock_index
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer, tokenizer_from_files

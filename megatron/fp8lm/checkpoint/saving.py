@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from megatron.fp8lm.checkpoint import manifest, shards
 from megatron.fp8lm.checkpoint.directory import NO_SPACE, SaveDirectory
+from megatron.fp8lm.checkpoint.megatron_format.torch_dist import torch_dist_files
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.checkpoint.retention import Retention
-from megatron.fp8lm.checkpoint.torch_dist import torch_dist_files
 
 T = TypeVar("T")
 # Yields each piece of work that it has started, and is resumed once that has ended on all ranks.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -17,10 +17,37 @@ from megatron.fp8lm.checkpoint.reader import Checkpoint, stripes
 from megatron.fp8lm.checkpoint.shards import Piece
 
 if TYPE_CHECKING:
+    from fp8.optimizer.adamw import AdamW
     from megatron.fp8lm.model.parameters import Entry, Partition
-    from megatron.fp8lm.training.trainer import Trainer
+    from megatron.fp8lm.parallel.topology import Topology
 
 _VALUES, _MOMENTS = ("weight", "master"), ("exp_avg", "exp_avg_sq")
+
+
+class Health(Protocol):
+    """The divergence watch, as checkpoints use it."""
+
+    @property
+    def is_healthy(self) -> bool: ...
+
+    def expect_another_level(self) -> None: ...
+
+
+class TrainingState(Protocol):
+    """The part of a trainer that checkpoints save and restore."""
+
+    topology: Topology
+    entries: list[Entry]
+    optimizer: AdamW
+    iteration: int
+    consumed_samples: int
+
+    @property
+    def watch(self) -> Health: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def placement_of(entry: Entry) -> Placement:
@@ -32,7 +59,7 @@ def _placement(partition: Partition) -> Placement:
     return Placement(*slot_shape(partition.local_shape), axis, tuple(partition.spans()))
 
 
-def collect(trainer: Trainer, with_optimizer: bool) -> tuple[dict[str, StoredParameter], list[Piece]]:
+def collect(trainer: TrainingState, with_optimizer: bool) -> tuple[dict[str, StoredParameter], list[Piece]]:
     """What this rank writes, as views of the live state. Each element falls to one rank of the job."""
     topology, optimizer = trainer.topology, trainer.optimizer
     optimizer.finish_weights()
@@ -70,7 +97,7 @@ def _pieces(entry: Entry, part: str, held: QTensor) -> Iterator[Piece]:
         yield Piece(scale_key(entry.name, part), grid, (first, _tensor_rank(entry), 0), held.scale.unsqueeze(1))
 
 
-def restore(trainer: Trainer, checkpoint: Checkpoint, with_optimizer: bool) -> bool:
+def restore(trainer: TrainingState, checkpoint: Checkpoint, with_optimizer: bool) -> bool:
     """Set the rows that this rank owns. True if all came back byte for byte, and none was requantised."""
     optimizer, exact, steps = trainer.optimizer, True, {}
     for entry in trainer.entries:

@@ -13,8 +13,8 @@ import torch
 
 from megatron.fp8lm.checkpoint import Checkpoint, shards
 from megatron.fp8lm.checkpoint.directory import TRACKER
-from megatron.fp8lm.checkpoint.stock import FUSED_NORMS
-from megatron.fp8lm.checkpoint.torch_dist import torch_dist_files
+from megatron.fp8lm.checkpoint.megatron_format.index import FUSED_NORMS
+from megatron.fp8lm.checkpoint.megatron_format.torch_dist import torch_dist_files
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer

@@ -15,7 +15,7 @@ from megatron.fp8lm.checkpoint import checkpoints_in, manifest, shards
 from megatron.fp8lm.checkpoint.directory import SaveDirectory, folder_name
 from megatron.fp8lm.checkpoint.inheritance import model_values
 from megatron.fp8lm.checkpoint.manifest import Placement
-from megatron.fp8lm.checkpoint.torch_dist import torch_dist_files
+from megatron.fp8lm.checkpoint.megatron_format.torch_dist import torch_dist_files
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.resolve import resolve
 from megatron.fp8lm.config.schema import ModelConfig, RunConfig

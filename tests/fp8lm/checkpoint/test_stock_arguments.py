@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from megatron.fp8lm.checkpoint import DamagedCheckpoint, shards
-from megatron.fp8lm.checkpoint.stock_arguments import recorded_arguments
-from megatron.fp8lm.checkpoint.torch_dist import torch_dist_files
+from megatron.fp8lm.checkpoint.megatron_format.arguments import recorded_arguments
+from megatron.fp8lm.checkpoint.megatron_format.torch_dist import torch_dist_files
 from megatron.fp8lm.config import parse
 from tests.fp8lm.checkpoint.commands import RUN, fp8lm
 from tests.fp8lm.checkpoint.test_stock import MakesDirectory

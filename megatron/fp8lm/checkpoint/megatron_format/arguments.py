@@ -15,8 +15,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from megatron.fp8lm.checkpoint.megatron_format.index import Record, stored_item
 from megatron.fp8lm.checkpoint.shards import DamagedCheckpoint, read_bytes
-from megatron.fp8lm.checkpoint.stock import Record, stored_item
 from megatron.fp8lm.config.flags import FLAGS
 from megatron.fp8lm.config.schema import ModelConfig, TokenizerConfig
 from megatron.fp8lm.errors import UserError
