@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -54,10 +55,18 @@ def check_settings(checkpoint: Checkpoint, model: ModelConfig, tokenizer: Tokeni
         changed = [name for name in names if saved.get(name, own[name]) != own[name]]
         return [f"{name} was {saved[name]} and is {own[name]}" for name in changed]
 
+    if not checkpoint.is_stock and saved.get("spec") and model.spec is None:
+        raise UserError(
+            f"{checkpoint.directory} was trained with a layer of your own, and a checkpoint never chooses code to run: "
+            f"pass --spec {shlex.join(saved['spec'])}"
+        )
     learned = ["max_position_embeddings"] if model.position_embedding_type == "learned_absolute" else []
     if differences := changes([*_FIXED, *learned]):
         raise UserError(f"{checkpoint.directory} holds another architecture: {'; '.join(differences)}")
     notices = [f"the model differs from the checkpoint's: {change}" for change in changes(_ADJUSTABLE)]
+    if model.spec is not None and list(model.spec) != saved.get("spec"):
+        was = " ".join(saved.get("spec") or ["the stock one"])
+        notices.append(f"the model differs from the checkpoint's: its layer was {was} and is {' '.join(model.spec)}")
     if checkpoint.is_stock:
         return notices + _stock_notices(recorded, model.embeddings(tokenizer.vocab_size))
     if checkpoint.run["tokenizer"] != tokenizer.fingerprint:

@@ -25,7 +25,8 @@ _ORIGIN = "from the checkpoint"
 def model_values(model: ModelConfig) -> dict[str, Any]:
     """The values of the flags that give this model."""
     values = asdict(model) | {"group_query_attention": model.num_query_groups != model.num_attention_heads}
-    del values["attention_backend"]  # a matter of the machine
+    del values["attention_backend"], values["layer_fusion"]  # matters of the machine
+    del values["spec"]  # a checkpoint must not choose code to import
     return values
 
 

@@ -28,7 +28,7 @@ def resolve_model(args: Arguments) -> ModelConfig | None:
     ffn = max(64, 8 * hidden // 3 // 64 * 64) if args["swiglu"] else 4 * hidden
     derived = {"kv_channels": hidden // heads, "ffn_hidden_size": ffn, "max_position_embeddings": args["seq_length"]}
     groups = args.get("num_query_groups", 1) if args["group_query_attention"] else heads
-    model = ModelConfig(**derived | args.values_for(ModelConfig, num_query_groups=groups))
+    model = ModelConfig(**derived | args.values_for(ModelConfig, num_query_groups=groups, spec=_spec(args)))
 
     if heads % groups:
         args.errors.append(f"{args.show('num_attention_heads')} is not a multiple of {args.show('num_query_groups')}")
@@ -41,6 +41,16 @@ def resolve_model(args: Arguments) -> ModelConfig | None:
             f"{model.kv_channels} (--kv-channels) is {rotated}"
         )
     return model
+
+
+def _spec(args: Arguments) -> tuple[str, str] | None:
+    """`--spec local` is Megatron's name for the stock layer."""
+    words = tuple(args["spec"] or ())
+    if len(words) == 2 and all(part.isidentifier() for part in (*words[0].split("."), words[1])):
+        return words
+    if words not in ((), ("local",)):
+        args.errors.append("--spec takes a module's dotted name and a class in it, as in --spec my_layers.gated Layer")
+    return None
 
 
 def resolve_parallel(args: Arguments, world_size: int, model: ModelConfig | None) -> ParallelConfig | None:

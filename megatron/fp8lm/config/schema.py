@@ -42,6 +42,9 @@ class ModelConfig:
     init_method_std: float = 0.02
     attention_backend: Literal["auto", "flash", "fused", "unfused", "local"] = "auto"
     padded_vocab_size: int | None = None  # embeddings, where a model has more of them than its tokenizer has tokens
+    spec: tuple[str, str] | None = None  # the module and the name of a user's own layer
+    layer_fusion: bool = True
+    every_layer_like: int | None = None  # in the planner's miniatures: the number of the layer that all are built as
 
     def embeddings(self, vocab_size: int) -> int:
         """The rows that are trained and saved. Those that --make-vocab-size-divisible-by adds are neither."""

@@ -29,6 +29,16 @@ class Rotary:
         self.cos, self.sin = angles.cos().to(device), angles.sin().to(device)
 
 
+def rotate(x: torch.Tensor, cos: torch.Tensor | None, sin: torch.Tensor | None) -> torch.Tensor:
+    """RoPE in plain PyTorch, computed in FP32. Without tables, x as it is."""
+    if cos is None or sin is None:
+        return x
+    half = cos.shape[1]
+    cos, sin = cos[: len(x), None, None], sin[: len(x), None, None]
+    first, second, rest = x.float().split([half, half, x.shape[3] - 2 * half], 3)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 3).to(x.dtype)
+
+
 class _CpuFlash(torch.autograd.Function):
     """The CPU's fused kernel in FP32, which is several times faster there, saving 16-bit tensors as a GPU would."""
 

@@ -25,7 +25,8 @@ from megatron.fp8lm.mcore_compat import building_model
 from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.gpt import GPT, core_config
-from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS, Declared, Entry
+from megatron.fp8lm.model.parameters import Declared, Entry
+from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.model.transformer_engine import check_engine, exchange_layers
 from megatron.fp8lm.parallel.topology import Topology
 
@@ -63,7 +64,7 @@ class Model:
             entry.slot.assign(self.declared[entry.name].initial_values(entry.name, seed, self.context.device))
 
     def products(self) -> dict[str, Product]:
-        """Each linear layer's product, by the layer's name."""
+        """Each linear layer's GEMMs, by the layer's name."""
         return {name: module.product for name, module in _named_modules(self.chunks) if hasattr(module, "product")}
 
 
@@ -91,6 +92,9 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
     if (shape.padded_vocab_size or vocab_size) < vocab_size:
         raise UserError(f"--padded-vocab-size {shape.padded_vocab_size} is below the tokenizer's {vocab_size} tokens")
     dtype, device = DTYPES[precision.dtype], topology.device
+    fp8_layers = range(precision.num_layers_at_start_in_bf16, shape.num_layers - precision.num_layers_at_end_in_bf16)
+    if shape.every_layer_like and fp8_layers:
+        fp8_layers = range(shape.every_layer_like)
     context = Context(
         model=shape,
         recipe=recipe,
@@ -101,9 +105,11 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
         ),
         sequence_parallel=parallel.sequence_parallel,
         vocab_size=shape.embeddings(vocab_size),
-        fp8_layers=range(precision.num_layers_at_start_in_bf16, shape.num_layers - precision.num_layers_at_end_in_bf16),
+        fp8_layers=fp8_layers,
         recompute_attention=config.training.recompute_granularity == "selective",
     )
+    if shape.spec is not None:  # every rank sees every layer's faults, and sees them outside megatron-core's builder
+        outline_layers(shape, topology.tp_size)
     core = core_config(config, dtype)
     rotary = Rotary(shape, dtype, device) if shape.position_embedding_type == "rope" else None
     virtual = parallel.virtual_pipeline_model_parallel_size
@@ -126,7 +132,7 @@ def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: To
     if engine:
         check_engine(config, recipe, topology.device)
     core, context, chunks, sites = declare_model(config, recipe, vocab_size, topology)
-    shape, parallel, dtype, device = config.model, config.parallel, context.dtype, context.device
+    parallel, dtype, device = config.parallel, context.dtype, context.device
     adopted = exchange_layers(chunks, config, recipe, dtype, topology) if engine else {}
     if engine:
         _check_adopted(adopted, {name: declared for name, *_, declared in sites})
@@ -138,9 +144,8 @@ def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: To
     entries, by_name = [], {}
     for site, storage, cuts in zip(sites, storages, place(matrices, topology.replicas), strict=True):
         name, module, attribute, declared = site
-        tied_copy = name == "output_layer.weight" and not shape.untie_embeddings_and_output_weights
-        name, partition = WORD_EMBEDDINGS if tied_copy else name, declared.partition
-        primary = not tied_copy and (partition.axis is not None or topology.tp_rank == 0)
+        name, partition = declared.tied_to or name, declared.partition
+        primary = declared.tied_to is None and (partition.axis is not None or topology.tp_rank == 0)
         if (parameter := adopted.get(name)) is None:
             parameter = empty_parameter(partition.local_shape, dtype, device, storage.weight)
             setattr(module, attribute, parameter)
@@ -155,6 +160,6 @@ def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: To
             part=partition.rank,
             counted=primary,
         )
-        entries.append(Entry(name, slot, partition, primary))
+        entries.append(Entry(name, slot, partition, primary, declared.summed_over))
         by_name[name] = declared
     return Model(core, context, chunks, entries, by_name)

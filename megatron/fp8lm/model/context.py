@@ -39,7 +39,13 @@ class Context:
     def tp_size(self) -> int:
         return self.channel.link.size
 
+    @property
+    def saves_fp8(self) -> bool:
+        """Whether the FP8 layers keep the inputs of norms and activation functions in E4M3."""
+        return self.recipe.activations == "e4m3"
+
     def partition(self, shape: tuple[int, ...], axis: int, **options: Any) -> Partition:
+        """This rank's piece of a parameter that the tensor-parallel ranks divide along `axis`."""
         return Partition(shape, axis, self.channel.link.rank, self.tp_size, **options)
 
     def vocabulary(self) -> Partition:
@@ -80,5 +86,5 @@ class Context:
     def hidden_dropout(self, x: torch.Tensor, training: bool) -> torch.Tensor:
         if not training or not self.model.hidden_dropout:
             return x
-        with self.own_randomness(self.sequence_parallel):
+        with self.own_randomness(wanted=self.sequence_parallel):
             return F.dropout(x, self.model.hidden_dropout)

@@ -12,7 +12,7 @@ from fp8.parameter.tensors import Weight
 from fp8.quantization import as_tensor
 from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.packing import Packing
-from megatron.fp8lm.model.parameters import Declared, Partition
+from megatron.fp8lm.model.parameters import Declared, Partition, SummedOver
 
 # PyTorch's CUDA kernel adds up to this many rows in their own dtype, and more in FP32. The CPU's never widens.
 _MOST_IDS_SUMMED_NARROW = 3072
@@ -60,7 +60,8 @@ class _Lookup(torch.autograd.Function):
 class Table(nn.Module):
     def __init__(self, partition: Partition, std: float, split: Split | None) -> None:
         super().__init__()
-        self.weight: Any = Declared(partition, "embedding", std)
+        summed_over: SummedOver = "sequence" if partition.axis is None else "none"
+        self.weight: Any = Declared(partition, "embedding", std, summed_over=summed_over)
         self.split = split
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:

@@ -16,9 +16,9 @@ from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.embedding import Embedding
 from megatron.fp8lm.model.head import Head
-from megatron.fp8lm.model.layer import Layer
 from megatron.fp8lm.model.norm import Norm
 from megatron.fp8lm.model.packing import Packing
+from megatron.fp8lm.model.spec import layer_class
 
 
 def core_config(config: RunConfig, dtype: torch.dtype, **more: Any) -> Any:
@@ -52,7 +52,8 @@ class GPT(GPTModel):
     def __init__(self, core: Any, context: Context, rotary: Rotary | None, groups: Any, vp_stage: int | None) -> None:
         stage, stages = groups.pp.rank(), groups.pp.size()
         self.first_layer = get_transformer_layer_offset(core, vp_stage, stage)
-        layer = ModuleSpec(Layer, params={"context": context, "rotary": rotary, "offset": self.first_layer})
+        arguments = {"context": context, "rotary": rotary, "offset": self.first_layer}
+        layer = ModuleSpec(layer_class(context.model), params=arguments)
         layers = TransformerBlockSubmodules([layer] * get_num_layers_to_build(core, vp_stage, stage))
         tied = not context.model.untie_embeddings_and_output_weights
         # The layer spec does not reach the two ends, so every chunk is built as a middle one and given ours.

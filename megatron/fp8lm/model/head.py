@@ -24,7 +24,7 @@ from fp8.parameter.tensors import slot_of
 from fp8.probes import LinearProbe
 from fp8.quantization import as_matrix, as_tensor
 from megatron.fp8lm.model.context import Context
-from megatron.fp8lm.model.parameters import Declared
+from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS, Declared
 
 CHUNK_LOGITS = 1 << 25  # 128 MB in FP32; a chunk holds twice as many 16-bit logits
 _FEWEST_TOKENS = 512  # below this a chunk's GEMMs are too thin for a GPU
@@ -144,7 +144,9 @@ class Head(nn.Module):
     def __init__(self, context: Context, own_weight: bool) -> None:
         super().__init__()
         partition = context.vocabulary()
-        self.weight: Any = Declared(partition, "embedding", context.model.init_method_std) if own_weight else None
+        tied_to = None if context.model.untie_embeddings_and_output_weights else WORD_EMBEDDINGS
+        declared = Declared(partition, "embedding", context.model.init_method_std, tied_to=tied_to)
+        self.weight: Any = declared if own_weight else None
         self.product = head_product_for(context.recipe, context.device)
         self.probe: LinearProbe | None = None
         self.split, self.link = context.split("column"), context.channel.link

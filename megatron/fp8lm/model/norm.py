@@ -1,4 +1,4 @@
-"""A norm's parameters, and the choice of activation function. Inside a layer, `halves` runs both."""
+"""LayerNorm and RMSNorm, and the choice of activation function."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fp8.linear.fused_casts import Normalized, NormGradient
 from fp8.linear.saving import restore, save
 from fp8.qtensor import QTensor
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.model.parameters import Declared, Partition
+from megatron.fp8lm.model.parameters import Declared, Partition, SummedOver
 
 
 def by_token(x: torch.Tensor) -> torch.Tensor:
@@ -24,7 +24,8 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, module: Norm, x: torch.Tensor, gain: torch.Tensor, bias: Any) -> torch.Tensor:
         tokens, out = by_token(x), x.new_empty(x.shape)
-        normalized = Normalized(tokens, module.bound(gain, bias, statistics_for(tokens)))
+        compact = module.saves_fp8 and any(ctx.needs_input_grad)
+        normalized = Normalized(tokens, module.bound(gain, bias, statistics_for(tokens)), compact=compact)
         normalized.write(kernel.Outputs(QTensor(by_token(out))))
         save(ctx, normalized.saved, gain, bias, normalized.norm.statistics)
         ctx.module = module
@@ -43,17 +44,29 @@ def statistics_for(tokens: torch.Tensor) -> torch.Tensor:
 
 
 class Norm(nn.Module):
-    """LayerNorm or RMSNorm, computed in FP32."""
+    """LayerNorm or RMSNorm over the last dimension, which is the hidden size or else `width`, computed in FP32.
 
-    def __init__(self, model: ModelConfig) -> None:
+    `summed_over` is as in `Declared`: "tensor" for a norm of each head. With `saves_fp8`, the input is kept in E4M3 for
+    the backward pass.
+    """
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        width: int | None = None,
+        *,
+        summed_over: SummedOver = "sequence",
+        saves_fp8: bool = False,
+    ) -> None:
         super().__init__()
         self.eps, self.zero_centred = model.norm_epsilon, model.apply_layernorm_1p
-        vector = Partition((model.hidden_size,))
-        self.weight: Any = Declared(vector, fill=0.0 if self.zero_centred else 1.0)
-        self.bias: Any = Declared(vector) if model.normalization == "LayerNorm" else None
+        self.saves_fp8 = saves_fp8
+        vector = Partition((width or model.hidden_size,))
+        self.weight: Any = Declared(vector, fill=0.0 if self.zero_centred else 1.0, summed_over=summed_over)
+        self.bias: Any = Declared(vector, summed_over=summed_over) if model.normalization == "LayerNorm" else None
 
     def bound(self, gain: torch.Tensor, bias: torch.Tensor | None, statistics: torch.Tensor) -> kernel.Norm:
-        """This norm for one pass, with its parameters as autograd handed them over."""
+        """The kernels' description of this norm, with its weight (`gain`) and bias as autograd handed them over."""
         return kernel.Norm(gain, bias, statistics, self.eps, bias is not None, float(self.zero_centred))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,6 @@
-"""How a parameter is divided among tensor-parallel ranks, and where it stands in the whole model.
+"""A parameter's declaration: its shape, its split among tensor-parallel ranks, its start and whose gradients it sums.
 
 Parameters are first declared, without storage, and then given their stored form and values one at a time.
-
 So no rank ever holds the model in high precision, and values depend on the seed and the name alone, not the layout.
 The CPU draws them from PyTorch's generator. A GPU hashes each element's position instead, because PyTorch's CUDA
 generator places its numbers by the count of SMs: two kinds of H100 in one job would start as different replicas.
@@ -11,6 +10,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 
@@ -19,6 +19,7 @@ from fp8.kernels import Noise
 from fp8.parameter.state import Kind, ParameterState
 
 WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
+SummedOver = Literal["sequence", "tensor", "none"]
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Entry:
     slot: ParameterState
     partition: Partition
     primary: bool
+    summed_over: SummedOver | None = "sequence"
 
 
 _HASHED_AT_ONCE = 1 << 22  # elements, which bounds the int64 temporaries
@@ -84,12 +86,41 @@ def hashed_normal(key: int, positions: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Declared:
-    """Stands where a parameter will. It starts as normal noise of deviation `std`, or else as the constant `fill`."""
+    """A placeholder that the trainer replaces by a parameter: normal noise of deviation `std`, or the constant `fill`.
+
+    `kind` chooses the formats of its state: "vector" keeps FP32. A parameter that every tensor-parallel rank holds
+    whole must say over which of them its gradient is `summed_over`:
+
+        "sequence"   it acts on the residual stream, so ranks have parts of its gradient under sequence parallelism
+        "tensor"     it acts on this rank's heads or features, so they always have
+        "none"       every rank computes all of it
+
+    `tied_to` names the parameter that this is a copy of, on another pipeline stage. Their gradients are summed.
+    """
 
     partition: Partition
     kind: Kind = "vector"
     std: float | None = None
     fill: float = 0.0
+    summed_over: SummedOver | None = None
+    tied_to: str | None = None
+
+    def fault(self) -> str | None:
+        """What is wrong with this declaration, to follow the parameter's name in a message."""
+        shape, axis = self.partition.shape, self.partition.axis
+        if len(shape) not in (1, 2) or min(shape) < 1 or (self.kind != "vector" and len(shape) != 2):
+            return f"has shape {list(shape)}: declare a vector or a matrix, and reshape it in forward"
+        if axis is None and self.summed_over not in get_args(SummedOver):
+            return (
+                'is whole on every tensor-parallel rank, so it must declare summed_over: "sequence" if it acts on the '
+                'residual stream, "tensor" if on this rank\'s heads or features, "none" if its gradient is complete'
+            )
+        if axis is not None and self.summed_over not in (None, "none"):
+            return "is split among the tensor-parallel ranks, so its gradient cannot be summed over them"
+        pieces = self.partition.ranks * self.partition.parts
+        if axis is not None and (self.partition.padded or shape[axis]) % pieces:
+            return f"has shape {list(shape)}, whose axis {axis} does not divide into {pieces} tensor-parallel pieces"
+        return None
 
     def initial_values(self, name: str, seed: int, device: torch.device) -> torch.Tensor:
         """This rank's piece, in FP32."""
@@ -97,7 +128,7 @@ class Declared:
         values = torch.full(partition.local_shape, self.fill, dtype=torch.float32, device=device)
         if self.std is None:
             return values
-        rows, columns = partition.shape
+        rows, columns = partition.shape if values.dim() == 2 else (*partition.shape, 1)
         row_spans, left = partition.spans(), 0
         if partition.axis == 1:
             ((_, left, _),) = row_spans
@@ -105,7 +136,14 @@ class Declared:
         key = Noise.keyed(seed, "initial", name).key
         draw = _draw_by_stripe if device.type == "cpu" else _draw_by_position
         for local, start, length in row_spans:
-            draw(values[local : local + length], key, self.std, top=start, left=left, columns=columns)
+            draw(
+                values.view(len(values), -1)[local : local + length],
+                key,
+                self.std,
+                top=start,
+                left=left,
+                columns=columns,
+            )
         return values
 
 

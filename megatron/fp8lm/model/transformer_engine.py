@@ -112,7 +112,8 @@ def describe_engine(config: RunConfig, recipe: Recipe, device: torch.device) -> 
     name, dtype = f"Transformer Engine {transformer_engine_release(device)}", config.precision.dtype
     scaling = recipe.scaling_name
     rows = {
-        "layer products": f"{name}: {dtype if recipe.product == 'native' else f'{recipe.product}, {scaling}'}",
+        "layers": f"megatron-core's, on {name}",
+        "layer GEMMs": f"{name}: {dtype if recipe.product == 'native' else f'{recipe.product}, {scaling}'}",
         "attention": f"{dtype}; {name}, backend {config.model.attention_backend}",
         "saved activations": f"as {name} chooses",
     }

@@ -1,4 +1,7 @@
-"""Parameters that several model-parallel ranks hold, and of whose gradient each computes only a part."""
+"""Parameters that several model-parallel ranks hold, and of whose gradient each computes only a part.
+
+Each says so itself, in its declaration's `summed_over`.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,13 @@ class SharedGradients:
         self, entries: Sequence[Entry], topology: Topology, recipe: Recipe, sequence: bool, tied: bool
     ) -> None:
         """Under `sequence` parallelism each rank sees some tokens; `tied` embeddings sit on two pipeline stages."""
-        replicated = [entry.slot for entry in entries if sequence and entry.partition.axis is None]
+        wanted = () if topology.tp_size == 1 else ("tensor", "sequence") if sequence else ("tensor",)
+        replicated = [entry.slot for entry in entries if entry.partition.axis is None and entry.summed_over in wanted]
         self._vectors = [slot for slot in replicated if slot.parameter.dim() == 1]
         self._exact = Channel(topology.tensor, None)
         # Rows of an embedding's gradient differ by orders of magnitude, which E4M3 covers whatever the link's format.
-        across_tokens = Channel(topology.tensor, None if recipe.sequence_link == "native" else E4M3)
+        link_format = recipe.sequence_link if sequence else recipe.tensor_link
+        across_tokens = Channel(topology.tensor, None if link_format == "native" else E4M3)
         self._matrices = [(slot, across_tokens) for slot in replicated if slot.parameter.dim() > 1]
         if tied and topology.tied is not None:
             across_stages = Channel(topology.tied, None if recipe.pipeline_link == "native" else E4M3)
@@ -36,10 +41,15 @@ class SharedGradients:
         return self._vectors + [slot for slot, _ in self._matrices]
 
     def sum_gradients(self) -> None:
+        for slot in self.slots:
+            slot.require_gradient()
         if self._vectors:
             grads = [slot.grad.matrix.data for slot in self._vectors]
             total = self._exact.all_reduce_now(torch.cat(grads, 1))
             torch._foreach_copy_(grads, total.split([grad.shape[1] for grad in grads], 1))
         for slot, channel in self._matrices:
-            grad = slot.grad.matrix.data  # an embedding's accumulator is never scaled
-            grad.copy_(channel.all_reduce_now(grad))
+            grad = slot.grad.matrix
+            if grad.scale is None:
+                grad.data.copy_(channel.all_reduce_now(grad.data))
+            else:
+                slot.grad.overwrite(channel.all_reduce_now(grad.dequantize()))

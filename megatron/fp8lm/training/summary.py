@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import torch
 
 from fp8 import kernels
 from fp8.conversion.summary import describe_product, describe_state
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.model.attention import describe_attention, has_varlen_kernel
+from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.model.transformer_engine import describe_engine
 from megatron.fp8lm.training.trainer import Trainer
 
 
 def count_parameters(model: ModelConfig, vocab_size: int) -> int:
     """In the whole model, without the vocabulary's padding."""
-    hidden, inner = model.hidden_size, model.ffn_hidden_size
-    queries, keys = model.num_attention_heads * model.kv_channels, model.num_query_groups * model.kv_channels
-    qkv, fc1 = queries + 2 * keys, (2 if model.swiglu else 1) * inner
-    norm = hidden * (2 if model.normalization == "LayerNorm" else 1)
-    biases = qkv + fc1 + 2 * hidden if model.add_bias_linear else qkv * model.add_qkv_bias
-    layer = hidden * (qkv + queries + fc1 + inner) + biases + 2 * norm
+    hidden = model.hidden_size
+    final_norm = hidden * (2 if model.normalization == "LayerNorm" else 1)
     tables = model.embeddings(vocab_size) * (1 + model.untie_embeddings_and_output_weights)
     tables += model.max_position_embeddings * (model.position_embedding_type == "learned_absolute")
-    return model.num_layers * layer + tables * hidden + norm
+    return sum(layer.count for layer in outline_layers(model)) + tables * hidden + final_norm
+
+
+def describe_layers(model: ModelConfig) -> str:
+    """Which form each half of the layers runs in."""
+    kinds: Counter[str] = Counter()
+    for outline in outline_layers(model):
+        before, after = (half.describe() for half in outline.layer.halves)
+        kinds[before if before == after else f"before attention {before}, after it {after}"] += 1
+    own = "" if model.spec is None else f"{' '.join(model.spec)}: "
+    return "\n".join(own + text + (f", in {count}" if len(kinds) > 1 else "") for text, count in kinds.items())
 
 
 def _links(trainer: Trainer) -> dict[str, str]:
@@ -57,13 +66,17 @@ def summarize(trainer: Trainer) -> str:
         f"level {config.precision.opt_level}",
         "ranks": f"{config.parallel.world_size} on {hardware}: "
         f"tensor {topology.tp_size} x pipeline {topology.pp_size} x data {topology.dp_size}",
-        "layer products": "\n".join(sorted(layers)).replace("the model's dtype", dtype),
-        "output product": head,
+        "layers": describe_layers(config.model),
+        "layer GEMMs": "\n".join(sorted(layers)).replace("the model's dtype", dtype),
+        "output GEMM": head,
         "attention": f"{dtype}; {describe_attention(config.model, device)}",
         "saved activations": f"linear inputs as multiplied; norm and activation inputs {dtype}"
         if trainer.recipe.activations == "native"
         else "norm and activation inputs e4m3, from which their outputs are rebuilt; other linear inputs as multiplied",
     }
+    halves = [half for outline in outline_layers(config.model) for half in outline.layer.halves]
+    if model.context.saves_fp8 and any(half.obstacle for half in halves):
+        rows["saved activations"] += "\nplain halves rebuild nothing: they keep every linear's input as multiplied too"
     if config.data.instruction_tuning:
         varlen = has_varlen_kernel(
             device, model.context.dtype, config.model.kv_channels, config.model.attention_backend

@@ -39,7 +39,7 @@ def test_a_run_announces_its_formats_logs_and_validates(pretrain, capsys, tmp_pa
     assert [validation["iteration"] for validation in validations] == [2, 4]
     assert list((tmp_path / "tb").iterdir())
     out = capsys.readouterr().out
-    assert re.search(r"layer products +e4m3, blockwise; emulated", out)
+    assert re.search(r"layer GEMMs +e4m3, blockwise; emulated", out)
     assert "weight e4m3/128x128, gradient e4m3/1x128, master fp16/1x128, m e4m3/1x128, v fp16/1x128" in out
     assert re.search(r"kernels +\S", out)
     assert "iteration        4/       4 | consumed samples:           32 |" in out

@@ -2,7 +2,7 @@
 
 from megatron.fp8lm.config.flags.definition import FRACTION, POSITIVE, SIZE, Flag, field_choice
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.config.values import Choice, Real
+from megatron.fp8lm.config.values import Choice, Real, Text
 
 MODEL = (
     Flag("--num-layers", SIZE, "required without a preset"),
@@ -33,5 +33,7 @@ MODEL = (
     Flag("--attention-dropout", FRACTION, "(0.1)"),
     Flag("--init-method-std", POSITIVE, "(0.02)"),
     Flag("--attention-backend", field_choice(ModelConfig, "attention_backend"), "(auto)"),
+    Flag("--spec", Text("MODULE NAME"), "a layer of your own: see docs/layers.md", count="many"),
+    Flag("--no-layer-fusion", None, "run every layer in its plain form", sets=("layer_fusion", False)),
     Flag("--transformer-impl", Choice(("local", "transformer_engine")), "ours (local), or a baseline at O0"),
 )
