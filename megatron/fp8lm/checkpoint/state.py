@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from fp8.formats import Block
-from fp8.optimizer.state_dict import stored_parts
+from fp8.parameter.restore import WEIGHT_PARTS, Layout, restore_moments, restore_weight, stored_parts
 from fp8.parameter.state import slot_shape
 from fp8.qtensor import QTensor
 from megatron.fp8lm.checkpoint.manifest import Placement, StoredParameter, data_key, scale_key, scaling_prefix, shifted
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from fp8.optimizer.adamw import AdamW
     from megatron.fp8lm.model.parameters import Entry, Partition
     from megatron.fp8lm.parallel.topology import Topology
-
-_VALUES, _MOMENTS = ("weight", "master"), ("exp_avg", "exp_avg_sq")
 
 
 class Health(Protocol):
@@ -70,7 +68,7 @@ def collect(trainer: TrainingState, with_optimizer: bool) -> tuple[dict[str, Sto
         falls_here = slot.sharded or position % topology.replicas == topology.replica_rank
         if not (entry.primary and slot.owned and falls_here):
             continue
-        parts = {part: held for part, held in stored_parts(slot).items() if with_optimizer or part in _VALUES}
+        parts = {part: held for part, held in stored_parts(slot).items() if with_optimizer or part in WEIGHT_PARTS}
         blocks = {part: None if held.scale is None else held.block.value for part, held in parts.items()}
         placements = {_tensor_rank(entry): placement_of(entry)}
         parameters[entry.name] = StoredParameter(entry.partition.shape, blocks, placements, int(steps[slot]))
@@ -105,46 +103,42 @@ def restore(trainer: TrainingState, checkpoint: Checkpoint, with_optimizer: bool
         steps[slot] = checkpoint.parameters[entry.name].steps if with_optimizer else 0
         if not slot.owned:
             continue
-        if _copy(entry, checkpoint, _VALUES):
-            slot.refresh_weight()
+        saved = _SavedParameter(entry, checkpoint)
+        exact &= restore_weight(slot, saved)
+        if with_optimizer:
+            exact &= restore_moments(slot, saved)
         else:
-            exact = False
-            one_scale = slot.weight.scale is not None and slot.weight.block is Block.TENSOR
-            for rows in [slot.owned] if one_scale else stripes(slot.owned, slot.columns):
-                slot.assign(_decode(entry, checkpoint, None, rows), rows.start)
-        if not with_optimizer:
-            slot.exp_avg.zero_()
-            slot.exp_avg_sq.zero_()
-        elif not _copy(entry, checkpoint, _MOMENTS):
-            exact = False
-            for rows in stripes(slot.owned, slot.columns):
-                exp_avg, exp_avg_sq = (_decode(entry, checkpoint, part, rows) for part in _MOMENTS)
-                slot.assign_moments(exp_avg, exp_avg_sq, rows.start)
+            slot.moments.zero_()
     optimizer.steps.copy_(torch.tensor([steps[slot] for slot in optimizer.slots]))
     return exact
 
 
-def _copy(entry: Entry, checkpoint: Checkpoint, parts: Sequence[str]) -> bool:
-    """Restore these parts as they were stored, if they had this rank's formats and blocks."""
-    slot, rank = entry.slot, _tensor_rank(entry)
-    own = {part: held for part, held in stored_parts(slot).items() if part in parts}
-    layouts = {part: (held.data.dtype, None if held.scale is None else held.block) for part, held in own.items()}
-    if checkpoint.parameters[entry.name].placements.get(rank) != placement_of(entry):
-        return False
-    if any(checkpoint.layout(entry.name, part) != layouts.get(part) for part in parts):
-        return False
-    for part, held in own.items():
-        for rows in stripes(slot.owned, slot.columns):
-            target = held.slice_rows(rows.start - slot.owned.start, rows.stop - slot.owned.start)
-            source = checkpoint.stored(entry.name, part, rank, rows)
-            for to, origin in zip(target.tensors(), source.tensors(), strict=True):
-                to.copy_(origin)
-    return True
+class _SavedParameter:
+    """A rank's piece of one parameter in a checkpoint, as `fp8.parameter.restore` reads it."""
 
+    def __init__(self, entry: Entry, checkpoint: Checkpoint) -> None:
+        self._entry = entry
+        self._checkpoint = checkpoint
+        placements = checkpoint.parameters[entry.name].placements
+        self.same_partition = placements.get(_tensor_rank(entry)) == placement_of(entry)
 
-def _decode(entry: Entry, checkpoint: Checkpoint, moment: str | None, rows: range) -> torch.Tensor:
-    read = partial(checkpoint.values, entry.name) if moment is None else partial(checkpoint.moment, entry.name, moment)
-    return local_values(read, entry.partition, entry.slot.device, rows)
+    def chunks(self) -> list[range]:
+        return stripes(self._entry.slot.owned, self._entry.slot.columns)
+
+    def layout(self, part: str) -> Layout | None:
+        return self._checkpoint.layout(self._entry.name, part)
+
+    def stored(self, part: str, rows: range) -> QTensor:
+        return self._checkpoint.stored(self._entry.name, part, _tensor_rank(self._entry), rows)
+
+    def values(self, rows: range) -> torch.Tensor:
+        return self._local(partial(self._checkpoint.values, self._entry.name), rows)
+
+    def moment(self, name: str, rows: range) -> torch.Tensor:
+        return self._local(partial(self._checkpoint.moment, self._entry.name, name), rows)
+
+    def _local(self, read: Callable[[range, range], torch.Tensor], rows: range) -> torch.Tensor:
+        return local_values(read, self._entry.partition, self._entry.slot.device, rows)
 
 
 def local_values(
