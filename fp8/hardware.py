@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8.gpus import Gpu
 from fp8.recipe import Recipe
 
@@ -21,7 +22,7 @@ def cpu_multiplies_bf16() -> bool:
     return (
         torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.cpu._is_avx512_bf16_supported()
+        and private.cpu_has_avx512_bf16()
     )
 
 

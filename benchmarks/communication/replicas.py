@@ -83,7 +83,11 @@ def without_transfers(seen: Counter[str]) -> Iterator[None]:
 
     names = "all_to_all_single", "all_gather_single", "all_gather_into_tensor", "all_reduce", "broadcast"
     transfers: dict[str, Any] = {name: transfer for name in names if hasattr(dist, name)}
-    with mock.patch.multiple(dist, **transfers), mock.patch.multiple(torch, cat=cat, _foreach_copy_=copy):
+    with (
+        mock.patch.multiple(dist, **transfers),
+        mock.patch.object(torch, "cat", cat),
+        mock.patch("fp8._torch_private.foreach_copy_", copy),
+    ):
         yield
 
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
+from fp8 import _torch_private as private
 from fp8.parameter.tensors import Weight
 
 _MESSAGE = (
@@ -44,7 +44,7 @@ class WrapperGuard:
             raise RuntimeError(_MESSAGE.format("DataParallel"))
         if hasattr(model, "_get_fsdp_state"):
             raise RuntimeError(_MESSAGE.format("FSDP"))
-        wrapper = DistributedDataParallel._get_active_ddp_module()
+        wrapper = private.active_ddp_module()
         if wrapper is not None and any(module is model for module in wrapper.modules()):
             raise RuntimeError(_MESSAGE.format("DistributedDataParallel"))
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fp8 import _torch_private as private
 from fp8 import hardware, selftest
 from fp8.conversion import guards, modules, summary
 from fp8.conversion.guards import RefusedMerge, RevertingMerge, WrapperGuard, refuse_wrappers
@@ -111,7 +112,7 @@ def _take_over(old: torch.optim.Optimizer, new: AdamW) -> None:
     old.register_state_dict_pre_hook(_refuse_replaced)
     old.register_load_state_dict_pre_hook(_refuse_replaced)
     # A scheduler made for the old optimizer would warn that it never steps.
-    new.register_step_post_hook(torch._disable_dynamo(lambda *_: setattr(old, "_opt_called", True)))
+    new.register_step_post_hook(private.disable_dynamo(lambda *_: setattr(old, "_opt_called", True)))
 
 
 def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -164,7 +165,7 @@ def _adopter(
         slot.assign(values)
         slot.face_users()
         for module in model.modules():
-            if module._parameters.get("weight") is parameter:
+            if private.own_parameters(module).get("weight") is parameter:
                 _watch_cached_weight(module)
         return slot
 
@@ -284,10 +285,11 @@ def revert(model: Model) -> Model:
         id(p): nn.Parameter(p.exported() if isinstance(p, Weight) else p.detach(), p.requires_grad) for p in converted
     }
     for module in model.modules():
-        module._parameters.update({name: plain[id(p)] for name, p in module._parameters.items() if id(p) in plain})
+        own = private.own_parameters(module)
+        own.update({name: plain[id(p)] for name, p in own.items() if id(p) in plain})
         if stand_in(module) is not None:
             del module.forward
-        for holder in (module.__dict__, module._state_dict_hooks, module._forward_pre_hooks):
+        for holder in (module.__dict__, private.state_dict_hooks(module), private.forward_pre_hooks(module)):
             for key in [key for key, value in holder.items() if isinstance(value, _ADDED)]:
                 del holder[key]  # type: ignore[arg-type]
     return model

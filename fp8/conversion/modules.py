@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8 import _torch_private as private
 from fp8.formats import Block
 from fp8.linear.activations import compact, saving_in_fp8
 from fp8.linear.compiled import CompiledLinear, SavingInFp8, traced_compact
@@ -20,7 +21,7 @@ from fp8.parameter.state import Kind, slot_of
 from fp8.parameter.stored import CHANGED_LAYOUT
 from fp8.parameter.tensors import Weight, empty_parameter
 
-_linear_outside_the_graph = torch._disable_dynamo(linear)
+_linear_outside_the_graph = private.disable_dynamo(linear)
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
@@ -38,7 +39,7 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
         if (type(module).forward is nn.Linear.forward or is_transposed_linear(module))
         and id(module) not in bypassed
         and "forward" not in module.__dict__
-        and module._parameters.get("weight") is not None
+        and private.own_parameters(module).get("weight") is not None
     }
 
 
@@ -49,7 +50,7 @@ def parameter_kinds(model: nn.Module, layers: Collection[nn.Module], kept: Colle
     head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None  # type: ignore[operator]
     heads = set(head.modules()) if isinstance(head, nn.Module) else set()  # PEFT wraps the layer, and may copy it
     for module in model.modules():
-        if isinstance(module, nn.Embedding) and "weight" in module._parameters:
+        if isinstance(module, nn.Embedding) and "weight" in private.own_parameters(module):
             kinds[id(module.weight)] = "embedding" if module.max_norm is None else "other"  # max_norm writes to it
         elif module in heads and module in layers:
             kinds[id(module.weight)] = "embedding"
@@ -61,7 +62,7 @@ def parameter_kinds(model: nn.Module, layers: Collection[nn.Module], kept: Colle
 def check_swappable(name: str, parameter: nn.Parameter) -> None:
     """Raise now for what would stop `swap_in_fp8`, so that a model is never left half converted."""
     accumulator = torch.autograd.graph.get_gradient_edge(parameter).node if parameter.requires_grad else None
-    holders = parameter._use_count() - (accumulator is not None)  # type: ignore[attr-defined]
+    holders = private.use_count(parameter) - (accumulator is not None)
     if weakref.getweakrefs(parameter) or holders > 1:
         raise RuntimeError(
             f"{name} is still in use, by a view, a compiled function or the graph of an earlier forward pass: "
@@ -168,7 +169,7 @@ def compact_forward(module: nn.Module) -> CompactForward | None:
         return None
     if name.endswith(("LayerNorm", "RMSNorm", "GELU", "GELUActivation", "GELUTanh", "SiLU", "SiLUActivation")):
         return None if any(True for _ in module.children()) else CompactForward(module)
-    return GatedForward(module) if {"gate_proj", "up_proj", "down_proj"} <= set(module._modules) else None
+    return GatedForward(module) if {"gate_proj", "up_proj", "down_proj"} <= set(private.own_modules(module)) else None
 
 
 def guard_parameters(model: nn.Module) -> None:
@@ -199,7 +200,8 @@ class _Checked:
 
 
 def _applied(module: nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool) -> nn.Module:
-    return type(module)._apply(module, fn) if recurse else type(module)._apply(module, fn, recurse=False)
+    stock = private.apply_method(type(module))
+    return stock(module, fn) if recurse else stock(module, fn, recurse=False)
 
 
 class ApplyAroundWeights:
@@ -222,12 +224,12 @@ class ApplyAroundWeights:
                 return _applied(module, fn, recurse)
             fn = _Checked(fn)
         # PyTorch would swap them for copies without their hooks.
-        hidden = {name: held for name, held in module._parameters.items() if is_managed(held)}
-        module._parameters.update(dict.fromkeys(hidden))
+        hidden = {name: held for name, held in private.own_parameters(module).items() if is_managed(held)}
+        private.own_parameters(module).update(dict.fromkeys(hidden))
         try:
             return _applied(module, fn, recurse)
         finally:
-            module._parameters.update(hidden)
+            private.own_parameters(module).update(hidden)
 
 
 class LoadIntoWeights:
@@ -245,11 +247,11 @@ class LoadIntoWeights:
                         f"loading with assign=True, or by swapping, would replace {prefix + name} and lose what "
                         "fp8.initialize made of it: do that before, or load by copying"
                     )
-        weights: list[Any] = [held for held in module._parameters.values() if isinstance(held, Weight)]
+        weights: list[Any] = [held for held in private.own_parameters(module).values() if isinstance(held, Weight)]
         try:
             for weight in weights:
                 weight.loading = True
-            type(module)._load_from_state_dict(module, state, prefix, metadata, *rest)
+            private.load_method(type(module))(module, state, prefix, metadata, *rest)
         finally:
             for weight in weights:
                 weight.loading = False

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from fp8 import _torch_private as private
 from fp8 import hardware, kernels
 from fp8.conversion.modules import LinearForward, is_transposed_linear, parameter_kinds, stand_in
 from fp8.formats import INT8
@@ -56,13 +57,13 @@ def _reason(module: nn.Module, parent: nn.Module, parameter: nn.Parameter) -> st
         return "belong to nn.MultiheadAttention, which multiplies them itself"
     if isinstance(module, parametrize.ParametrizationList):
         return "are parametrised"
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, private.ConvNd):
         return "belong to convolutions"
     if parameter.dim() > 2:
         return "are parameters of three or more dimensions, as stacked experts are"
     if not (isinstance(module, nn.Linear) or is_transposed_linear(module)):
         return "belong to no nn.Linear"
-    if module._parameters.get("weight") is not parameter:
+    if private.own_parameters(module).get("weight") is not parameter:
         return "are not their layer's own weight, as under pruning or weight_norm"
     if "forward" in module.__dict__ or (
         isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8 import kernels
 from fp8.distributed.link import Link, Pending, Stages
 from fp8.formats import BLOCK_SIZE, FORMAT_OF_DTYPE, Block, Format
@@ -75,7 +76,7 @@ def gather_pieces(link: Link, pieces: Sequence[Sequence[torch.Tensor]]) -> Stage
     arrived = (zip(by_rank[rank], gathered[rank].split(sizes[rank]), strict=True) for rank in others)
     pairs = [pair for message in arrived for pair in message if pair[0].numel()]
     if pairs:
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        private.foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def forward_pieces(link: Link, pieces: Sequence[Sequence[torch.Tensor]], owners: Sequence[int]) -> Stages[None]:
@@ -89,7 +90,7 @@ def forward_pieces(link: Link, pieces: Sequence[Sequence[torch.Tensor]], owners:
     received = yield from link.exchange(send, send_sizes, [sum(map(len, message)) for message in expected])
     targets = [piece for message in expected for piece in message if piece.numel()]
     if targets:
-        torch._foreach_copy_(targets, received.split([len(piece) for piece in targets]))
+        private.foreach_copy_(targets, received.split([len(piece) for piece in targets]))
 
 
 def wire_pieces(wire: Wire, cut: Sequence[int]) -> Sequence[torch.Tensor]:

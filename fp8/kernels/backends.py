@@ -10,6 +10,8 @@ from types import ModuleType
 
 import torch  # before the native module, which then finds PyTorch's OpenMP runtime already loaded
 
+from fp8 import _torch_private as private
+
 NATIVE = "fp8._native"
 
 
@@ -50,7 +52,7 @@ def cuda_backend(native: ModuleType, index: int) -> Backend:
 
     def launch(name: str, *fields: object) -> None:
         with torch.cuda.device(index):
-            getattr(native.cuda, name)(torch._C._cuda_getCurrentRawStream(index), *fields)
+            getattr(native.cuda, name)(private.current_raw_stream(index), *fields)
 
     return Backend("native CUDA", launch)
 

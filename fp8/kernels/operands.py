@@ -5,8 +5,8 @@ from __future__ import annotations
 from types import MappingProxyType
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
+from fp8._torch_private import FakeTensor
 from fp8.formats import BLOCK_SIZE, Block
 from fp8.kernels import backends
 from fp8.kernels.arguments import Dropout, Noise, Norm, Outputs, Rotation

@@ -20,6 +20,7 @@ from typing import Any, Literal, ParamSpec
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8.formats import FORMATS, Format
 from fp8.kernels.replay import Replayer
 from fp8.qtensor import QTensor
@@ -132,7 +133,7 @@ def _records(hint: Any) -> set[type]:
 
 def is_traced() -> bool:
     """Whether a compiler or a dispatch mode is watching the operators that run."""
-    return torch.compiler.is_compiling() or bool(torch._C._len_torch_dispatch_stack())
+    return torch.compiler.is_compiling() or bool(private.dispatch_stack_length())
 
 
 def operator(*writes: str, replayed: bool = False) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
@@ -164,7 +165,7 @@ def operator(*writes: str, replayed: bool = False) -> Callable[[Callable[_P, Non
 
         @functools.wraps(function)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
-            if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):  # `is_traced`, a call less
+            if not (torch.compiler.is_compiling() or private.dispatch_stack_length()):  # `is_traced`, a call less
                 return function(*args, **kwargs) if kwargs or replay is None else replay(args)
             flat = []
             for index, (key, default, argument) in enumerate(arguments):

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8.formats import Block
 from fp8.kernels import backends
 from fp8.kernels.arguments import Noise
@@ -57,7 +58,8 @@ class Recording:
 
     def variable_for(self, tensor: torch.Tensor, address: int) -> int:
         """`address`, which is that of an argument or of a view of one."""
-        argument = tensor if id(tensor) in self._places or tensor._base is None else tensor._base
+        base = private.view_base(tensor)
+        argument = tensor if id(tensor) in self._places or base is None else base
         if id(argument) not in self._places:
             self.complete = False
             return address

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8.formats import E4M3
 from fp8.qtensor import QTensor
 from fp8.quantization import quantize
@@ -36,7 +37,7 @@ class _Compact(torch.autograd.Function):
         return origin.function(x)
 
     @staticmethod
-    @torch._disable_dynamo
+    @private.disable_dynamo
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -69,7 +70,7 @@ def compact(
 def saving_in_fp8() -> Iterator[None]:
     """In this context autograd saves batches of activations (floats of three or more dimensions) in E4M3 tiles."""
     # Only the innermost hooks run, so pass everything on to those of an enclosing checkpoint or offload.
-    outer: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    outer: Any = private.top_saved_tensors_hooks(False)
     put, get = outer or (torch.Tensor.detach, lambda tensor: tensor)
 
     def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -28,6 +28,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from fp8 import _torch_private as private
 from fp8.formats import E4M3, Block
 from fp8.kernels.operators import LIBRARY, NAMESPACE
 from fp8.linear.function import linear
@@ -248,7 +249,7 @@ def traced_compact(
         decoded = [(torch.ops.fp8lm.from_tiles(data, scale, x.dtype).view(x.shape), x) for x, data, scale in stored]
         return function(*[_Graft.apply(values, x) for values, x in decoded])
 
-    with torch._C.DisableTorchFunction():  # an enclosing `SavingInFp8` has nothing left to do here
+    with private.DisableTorchFunction():  # an enclosing `SavingInFp8` has nothing left to do here
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *parameters))):
             return function(*inputs)
         with torch.no_grad():

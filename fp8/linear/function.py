@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8.distributed.channel import Channel
 from fp8.distributed.link import Pending
 from fp8.formats import Block
@@ -164,10 +165,10 @@ class _Linear(torch.autograd.Function):
         ctx.steps, ctx.shape, ctx.dtype = steps, x.shape, x.dtype
         ctx.rebuild = None if origin is None else (origin.function, origin.dtype)
         leading = (-1, *x.shape[1:-1]) if steps.split is not None and steps.split.sequence else x.shape[:-1]
-        return torch.ops.aten._unsafe_view(y, (*leading, y.shape[1]))  # not a view to autograd: it may be written to
+        return private.unsafe_view(y, (*leading, y.shape[1]))  # not a view to autograd: it may be written to
 
     @staticmethod
-    @torch._disable_dynamo  # which would trace it, were `backward` called from a compiled function
+    @private.disable_dynamo  # which would trace it, were `backward` called from a compiled function
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         needs_dx, _, needs_db = ctx.needs_input_grad[:3]
         weight, kept = restore(ctx)
@@ -185,7 +186,7 @@ class _Linear(torch.autograd.Function):
 def _is_wanted(node: Any) -> bool:
     """Whether the running backward pass uses the gradient that goes to this node."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and private.will_execute_node(node)
     except RuntimeError:  # which is PyTorch's answer for a leaf that `autograd.grad` was asked about
         return True
 

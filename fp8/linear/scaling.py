@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from fp8 import kernels
+from fp8._torch_private import is_fake
 from fp8.formats import BLOCK_SIZE, E4M3, Block, Format, scale_for
 from fp8.kernels.arguments import Outputs
 from fp8.kernels.transfers import Download

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fp8 import _torch_private as private
 from fp8.linear.scaling import AmaxHistory
 from fp8.optimizer import state_dict as optimizer_state
 from fp8.optimizer.data_parallel import DataParallelGroup, GradientReducer, WeightGatherer
@@ -88,11 +89,12 @@ class AdamW(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state as plain tensors, in the layout of PyTorch's optimizers."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = private.save_hooks(self)
+        for before in pre_hooks.values():
             before(self)
         self.finish_weights()
         state_dict = optimizer_state.export(self)
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in post_hooks.values():
             state_dict = state_dict if (result := after(self, state_dict)) is None else result
         return state_dict
 
@@ -102,8 +104,9 @@ class AdamW(Optimizer):
         No weight changes: the saved masters are used once the model holds the weights that were saved with them.
         """
         state_dict = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = private.load_hooks(self)
+        for before in pre_hooks.values():
             state_dict = state_dict if (result := before(self, state_dict)) is None else result
         optimizer_state.restore(self, state_dict)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in post_hooks.values():
             after(self)

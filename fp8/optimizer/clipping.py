@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8 import kernels
 from fp8.kernels import Table
 from fp8.optimizer.data_parallel import DataParallelGroup
@@ -79,7 +80,7 @@ def clip_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
     return (max_norm / (norm + 1e-6)).clamp_max(1.0)
 
 
-@torch._disable_dynamo
+@private.disable_dynamo
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor],

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from fp8 import _torch_private as private
 from fp8.distributed.link import Link, Pending, Stages
 from fp8.kernels.transfers import upload
 from fp8.optimizer.autoscale import AutoScale
@@ -124,12 +125,12 @@ class GradientReducer:
             callback = self._end_of_backward  # a new object, which autograd alone keeps
             self._finish_queued = True
             self._callback = weakref.ref(callback)
-            torch.autograd.Variable._execution_engine.queue_callback(callback)
+            private.queue_callback(callback)
 
-    @torch._disable_dynamo
+    @private.disable_dynamo
     def _end_of_backward(self) -> None:
         self._finish_queued = False
-        checkpoint = torch._C._current_autograd_node()
+        checkpoint = private.current_autograd_node()
         if checkpoint is None:
             self.finish()
             return

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from fp8 import _torch_private as private
 from fp8 import kernels
 from fp8.distributed.link import Link, Stages
 from fp8.optimizer.sharding import Ints, Shares, ints, offsets, totals
@@ -88,7 +89,7 @@ class Pieces:
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(list(targets), list(sources))
+        private.foreach_copy_(list(targets), list(sources))
 
 
 def ranks_by_lane(link: Link) -> Ints:

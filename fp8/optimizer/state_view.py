@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8.optimizer.step import Optimizer
 from fp8.parameter.mirror import Mirror
 from fp8.parameter.moments import AdamMoments
@@ -59,7 +60,7 @@ class _Entry:
 
     def stamp(self) -> object:
         slot = self.slot()
-        return None if slot is None else (len(slot.optimizer.steps), slot.optimizer.steps._version)
+        return None if slot is None else (len(slot.optimizer.steps), private.tensor_version(slot.optimizer.steps))
 
     def read(self) -> torch.Tensor:
         return _read(self.slot(), self.name)

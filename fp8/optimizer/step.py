@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8.linear.scaling import AmaxHistory, Histories
 from fp8.optimizer.clipping import GroupedGradients, clip_factor
 from fp8.optimizer.data_parallel import DataParallelGroup, GradientReducer, WeightGatherer
@@ -70,7 +71,7 @@ class Optimizer(torch.optim.Optimizer):
         for reducer in reducers:
             reducer.peers = reducers
 
-    @torch._disable_dynamo  # a compiled training step calls it as it is
+    @private.disable_dynamo  # a compiled training step calls it as it is
     @torch.no_grad()
     def step(  # type: ignore[override]
         self,

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8 import kernels
 from fp8.formats import BF16, FP32, Format
 from fp8.kernels import Noise
@@ -180,7 +181,7 @@ class Gradient(Stored):
     accumulator: Accumulator
 
     def __new__(cls, accumulator: Accumulator, like: torch.Tensor) -> Gradient:
-        self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        self = private.make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
         self.accumulator = accumulator
         return self
 
@@ -271,4 +272,4 @@ def sum_across_ranks(sums: Sequence[Accumulator], all_reduce: Callable[[torch.Te
         parts[0].copy_(all_reduce(parts[0]))
     else:
         total = all_reduce(torch.cat(parts, 1))
-        torch._foreach_copy_(parts, total.split([part.shape[1] for part in parts], 1))
+        private.foreach_copy_(parts, total.split([part.shape[1] for part in parts], 1))

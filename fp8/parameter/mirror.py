@@ -11,7 +11,9 @@ import copy
 from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fp8 import _torch_private as private
+from fp8._torch_private import tree_leaves, tree_map_only
 
 
 class Original(Protocol):
@@ -63,29 +65,29 @@ class Mirror(torch.Tensor):
             return _linked(link.values.detach(), link)
 
     @classmethod
-    @torch._disable_dynamo
+    @private.disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             func = torch.Tensor.detach  # which shares the version counter, so that writes show
         links = {leaf.link for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Mirror) and leaf.link}
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.DisableTorchFunctionSubclass():
             for link in links:
                 link.renew()
-            versions = [link.values._version for link in links]
+            versions = [private.tensor_version(link.values) for link in links]
             result = func(*args, **kwargs)
             collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")  # moves no version
             if collective and hasattr(result, "wait"):
                 result.wait()
             for link, version in zip(links, versions, strict=True):
-                if collective or link.values._version != version:
+                if collective or private.tensor_version(link.values) != version:
                     link.store()
             if not isinstance(result, torch.Tensor | tuple) or isinstance(result, torch.Size):
                 return result
             return tree_map_only(torch.Tensor, lambda tensor: _mirror_if_view(tensor, links), result)
 
     def _plain(self) -> torch.Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.DisableTorchFunctionSubclass():
             if self.link is not None:
                 self.link.renew()
             return self.detach()
@@ -106,7 +108,7 @@ class Mirror(torch.Tensor):
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
         """`nn.Parameter(mirror)` sets this on an alias, which then becomes an ordinary parameter of its own."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.DisableTorchFunctionSubclass():
             self.data = self.detach().clone()
         self.__dict__.clear()
         self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
@@ -120,6 +122,6 @@ def _linked(tensor: torch.Tensor, link: _Link) -> Mirror:
 
 def _mirror_if_view(tensor: torch.Tensor, links: set[_Link]) -> torch.Tensor:
     for link in links if type(tensor) is torch.Tensor else ():
-        if tensor is not link.values and torch._C._is_alias_of(tensor, link.values):  # type: ignore[attr-defined]
+        if tensor is not link.values and private.is_alias_of(tensor, link.values):
             return _linked(tensor, link)
     return tensor

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
+from fp8 import _torch_private as private
 from fp8 import kernels
 from fp8._moved import forwarding
+from fp8._torch_private import FakeTensor
 from fp8.formats import BLOCK_SIZE, E4M3, FP16, FP32, INT8, Block, Format, get_format
 from fp8.kernels import AdamState, AdamStep, Noise
 from fp8.kernels.multi_tensor import adamw_alone
@@ -312,7 +313,7 @@ def slot_of(parameter: torch.Tensor) -> ParameterState | None:
     return parameter.__dict__.get("fp8_slot") or None  # a pickled slot comes back empty
 
 
-@torch._disable_dynamo
+@private.disable_dynamo
 def _after_backward(parameter: torch.Tensor) -> None:
     """Not a method: the garbage collector cannot see through this kind of hook, so it would keep the slot for ever."""
     slot = slot_of(parameter)

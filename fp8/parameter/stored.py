@@ -11,7 +11,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fp8 import _torch_private as private
+from fp8._torch_private import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -33,7 +35,7 @@ def _needs_memory(name: str) -> Callable[..., NoReturn]:
 class Stored(torch.Tensor):
     """The base of FP8 weights, accumulated gradients and their views."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.disabled_torch_function  # type: ignore[assignment]
     description = "a view of a tensor that is stored in low precision"
     # The living results of `detach` and of view operations, by id. The trainer makes no use of them, and keeps none.
     aliases: weakref.WeakValueDictionary[int, Stored] | None = None
@@ -87,7 +89,7 @@ class Stored(torch.Tensor):
                 alias.aliases = None
 
     @classmethod
-    @torch._disable_dynamo
+    @private.disable_dynamo
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if not torch.is_inference_mode_enabled():
@@ -204,7 +206,7 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]
     """The tensors that an operation writes to."""
     collective = func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_")  # their schemas do not say
     found = []
-    for index, argument in enumerate(func._schema.arguments):
+    for index, argument in enumerate(private.operator_schema(func).arguments):
         if (collective and index == 0) or (argument.alias_info is not None and argument.alias_info.is_write):
             found += tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name))
     return [tensor for tensor in found if tensor is not None]
@@ -264,7 +266,7 @@ class _DecodedView(Stored):
     base_tensor: Stored | None = None
 
     def __new__(cls, values: torch.Tensor) -> _DecodedView:
-        self = torch.Tensor._make_wrapper_subclass(
+        self = private.make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=values.device
         )
         self._copy = values

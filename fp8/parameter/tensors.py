@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fp8 import _torch_private as private
 from fp8.formats import BLOCK_SIZE, E4M3, Block
 from fp8.parameter import masters
 from fp8.parameter.main_grad import Gradient as Gradient
@@ -27,7 +28,7 @@ def version_of(weight: torch.Tensor) -> tuple[int, int] | None:
     Writes through `.data` move no version counter, so the library makes its plain weights `WatchedParameter`s.
     """
     slot = slot_of(weight)
-    return None if slot is None else (id(slot), slot.parameter._version)
+    return None if slot is None else (id(slot), private.tensor_version(slot.parameter))
 
 
 class WatchedParameter(torch.nn.Parameter):
@@ -60,7 +61,7 @@ class Weight(Stored):
     stored: QTensor
 
     def __new__(cls, stored: QTensor, dtype: torch.dtype) -> Weight:
-        self = torch.Tensor._make_wrapper_subclass(cls, stored.data.shape, dtype=dtype, device=stored.device)
+        self = private.make_wrapper_subclass(cls, stored.data.shape, dtype=dtype, device=stored.device)
         self.stored = stored
         return self
 
@@ -138,7 +139,7 @@ class Weight(Stored):
             slot.copied_at = slot.clock.step
 
     def stamp(self) -> int | None:
-        return None if self.is_inference() else self._version
+        return None if self.is_inference() else private.tensor_version(self)
 
     def separate(self, others: list[Weight]) -> None:
         stored, kept = masters.copied(self.stored, self.device), copy.copy(self.unrounded) or Unrounded()
