@@ -11,8 +11,11 @@ from dataclasses import fields
 from typing import Any
 
 from megatron.fp8lm.config.flags import PRETRAIN, RENAMED, Command, Flag
+from megatron.fp8lm.config.flags.hints import IDLE_VALUES
+from megatron.fp8lm.config.megatron_only import BY_VALUE, MEGATRON_ONLY
+from megatron.fp8lm.config.megatron_only.feature import Feature
 from megatron.fp8lm.config.presets import defaults_for, undisplaced
-from megatron.fp8lm.config.refusals import explain_unknown
+from megatron.fp8lm.config.refusals import explain_unknown, refusal
 from megatron.fp8lm.errors import UserError
 
 
@@ -27,6 +30,7 @@ class Arguments:
         self.given: dict[str, Any] = {}
         self.unreadable: set[str] = set()  # keys whose mistake is already reported
         self._written: dict[str, str] = {}
+        self._unimplemented: dict[str, tuple[Any, str]] = {}  # by name: the value, and the flag as written
         for name, words in self._split(argv):
             self._read(name, words)
         self._taken: dict[str, Any] = {}
@@ -39,6 +43,16 @@ class Arguments:
         values = undisplaced(values, self.given)
         self._taken.update(values)
         self._origins.update(dict.fromkeys(values, origin))
+
+    def substitute(self, key: str, values: Mapping[str, Any]) -> None:
+        """Let the flag of `key` stand for these values, in place of any that were given."""
+        self.given.update(values)
+        self._written.update(dict.fromkeys(values, self._written[key]))
+
+    def drop(self, key: str, reason: str) -> None:
+        """List a given flag as having no effect, and forget its value."""
+        self.without_effect.append(f"{self.show(key)} ({reason})")
+        del self.given[key]
 
     def origin(self, key: str) -> str | None:
         """Where a value for `key` was taken from, even if a given one overrides it."""
@@ -83,9 +97,16 @@ class Arguments:
         return self.unreadable.isdisjoint(keys)
 
     def refuse_without(self, met: object, needed: str, *keys: str) -> None:
-        """Refuse the given flags among `keys` unless their condition is met."""
-        if not met:
-            self.errors += [f"{self.show(key)} needs {needed}" for key in keys if key in self.given]
+        """Refuse the given flags among `keys` unless their condition is met, or they only repeat an idle default."""
+        for key in () if met else filter(self.given.__contains__, keys):
+            if self.is_idle(key):
+                self.without_effect.append(f"{self.show(key)} (the default)")
+            else:
+                self.errors.append(f"{self.show(key)} needs {needed}")
+
+    def is_idle(self, key: str) -> bool:
+        """Whether a flag that needs another is given with Megatron's default."""
+        return key in IDLE_VALUES and self.given.get(key) == IDLE_VALUES[key]
 
     def ignore_without(self, met: object, reason: str, *keys: str) -> None:
         """The same for flags that cannot change results, which are listed instead."""
@@ -96,6 +117,28 @@ class Arguments:
         present = [self.show(key) for key in keys if self[key] is not None and self[key] is not False]
         if len(present) > 1:
             self.errors.append(f"{' and '.join(present)} exclude each other: keep one")
+
+    def judge_unimplemented(self) -> None:
+        """Refuse the flags that turn on or tune a feature which only Megatron has, and list those that leave it off."""
+        for name, (value, written) in self._unimplemented.items():
+            flag, feature = MEGATRON_ONLY[name]
+            if flag in feature.switch_flags:
+                if flag.is_off(value):
+                    self.without_effect.append(written)
+                else:
+                    self.errors.append(refusal(written, feature))
+            elif (switch := self._implemented_switch(feature)) is not None:
+                self.errors.append(refusal(written, feature, option_of=switch))
+            else:  # a switch that is not implemented is refused itself
+                self.without_effect.append(f"{written} (no {feature.first_switch})")
+
+    def _implemented_switch(self, feature: Feature) -> str | None:
+        """The flag, if any, by which this run has turned on a feature that fp8-lm has in part."""
+        keys = [flag.key for flag in feature.switch_flags if not flag.is_off(self[flag.key])]
+        for name, value in feature.switch_values:
+            key = Flag(name, None).key
+            keys += [key] if self[key] == value else []
+        return self.show(keys[0]) if keys else None
 
     def _split(self, argv: Sequence[str]) -> list[tuple[str, list[str]]]:
         groups: list[tuple[str, list[str]]] = []
@@ -111,18 +154,25 @@ class Arguments:
 
     def _read(self, name: str, words: list[str]) -> None:
         flag = self._flags.get(RENAMED.get(name, name))
+        written = shlex.join([name, *words])
+        if flag is None and self._command.trains and name in MEGATRON_ONLY:
+            try:
+                self._unimplemented[name] = _value(MEGATRON_ONLY[name][0], words), written
+            except ValueError as error:
+                self.errors.append(f"{written}: {error}")
+            return
         if flag is None:
             message, meant = explain_unknown(name, self._command)
             self.errors.append(message)
             if meant is not None:
                 self.unreadable.add(self._flags[meant].key)
             return
-        written = shlex.join([name, *words])
         try:
             self.given[flag.key] = _value(flag, words)
             self._written[flag.key] = written
         except ValueError as error:
-            self.errors.append(f"{written}: {error}")
+            feature = BY_VALUE.get((flag.name, " ".join(words)))
+            self.errors.append(f"{written}: {error}" if feature is None else refusal(written, feature))
             self.unreadable.add(flag.key)
 
 

@@ -51,6 +51,7 @@ def resolve_precision(args: Arguments) -> PrecisionConfig | None:
     args.at_most_one("bf16", "fp16")
     if args["fp16"] and level != "O0":
         args.errors.append(f"--fp16 works only at --opt-level O0: use --bf16 at {level}")
+    _drop_unused_scaling(args, level)
     engine = wants_engine(args, level)
     try:
         recipe = Recipe.for_level(level, **_overrides(args, level, engine))
@@ -66,11 +67,22 @@ def resolve_precision(args: Arguments) -> PrecisionConfig | None:
     values = args.values_for(PrecisionConfig, opt_level=level, dtype=dtype, recipe=recipe, **_end_layers(args, recipe))
     values["transformer_impl"] = "transformer_engine" if engine else "local"
     precision = PrecisionConfig(**values)
-    args.refuse_without(args["fp16"], "--fp16", "loss_scale", *_DYNAMIC_SCALE)
-    args.refuse_without(args["loss_scale"] is None, "a dynamic scale: remove --loss-scale", *_DYNAMIC_SCALE)
+    args.refuse_without(args["fp16"], "--fp16", "loss_scale")
+    args.ignore_without(args["fp16"], "no --fp16", *_DYNAMIC_SCALE)
+    args.ignore_without(args["loss_scale"] is None, "--loss-scale is constant", *_DYNAMIC_SCALE)
     if precision.min_loss_scale > precision.initial_loss_scale:
         args.errors.append(f"{args.show('min_loss_scale', 1)} is above {args.show('initial_loss_scale', '2^32')}")
     return precision
+
+
+def _drop_unused_scaling(args: Arguments, level: str) -> None:
+    """Scripts keep the flags of delayed scaling beside another recipe, and their defaults in a BF16 run."""
+    if level == "O0" and args["fp8_format"] is None:
+        for key in filter(args.is_idle, ("fp8_recipe", *_DELAYED)):
+            args.drop(key, "no FP8 GEMMs")
+    elif args["fp8_recipe"] not in (None, "delayed"):
+        for key in filter(args.given.__contains__, _DELAYED):
+            args.drop(key, "scaling is not delayed")
 
 
 def _for_speed(args: Arguments, recipe: Recipe) -> Recipe:
@@ -104,8 +116,6 @@ def _overrides(args: Arguments, level: str, engine: bool) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     if wide := args["wide_grads"]:
         overrides |= {"grad": wide, "embedding_grad": wide, "grad_link": wide}
-        if level != "O0":
-            args.notices.append(f"{args.show('wide_grads')} replaces {level}'s one-byte gradients and their link.")
     if args["main_grads_dtype"] in ("fp32", "bf16"):
         overrides["embedding_grad"] = args["main_grads_dtype"]
 
@@ -127,7 +137,7 @@ def _overrides(args: Arguments, level: str, engine: bool) -> dict[str, Any]:
     if args["fp4_format"]:
         overrides.setdefault("fp4", "nvfp4")  # as in Megatron
     if "fp4" in overrides:
-        args.refuse_without(args["fp8_output_proj"], "--fp8-output-proj: the other products are FP4", "fp8_format")
+        args.refuse_without(args["fp8_output_proj"], "--fp8-output-proj: the other GEMMs are FP4", "fp8_format")
     if args["no_master_residual"]:
         if {**LEVELS[level], **overrides}.get("master") in ("residual", "none"):
             overrides["master"] = "none"

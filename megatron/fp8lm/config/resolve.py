@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import HINTS
 from megatron.fp8lm.config.inputs import resolve_data, resolve_tokenizer
 from megatron.fp8lm.config.layout import resolve_model, resolve_parallel, stage_layers
+from megatron.fp8lm.config.overrides import override_notices
 from megatron.fp8lm.config.precision import note_absent_links, resolve_precision
 from megatron.fp8lm.config.schedule import resolve_batches, resolve_length, resolve_optimizer, resolve_schedule
 from megatron.fp8lm.config.schema import (
@@ -30,13 +32,27 @@ _SCHEDULE_SOURCES = ("override_opt_param_scheduler", "use_checkpoint_opt_param_s
 def parse(argv: Sequence[str], world_size: int = 1) -> RunConfig:
     """Resolve `fp8lm pretrain`'s flags for `world_size` ranks, or raise one UserError that lists every mistake."""
     args = Arguments(argv)
+    _choose_pretrained(args)
     if args["use_checkpoint_args"] and args["load"]:
         pkgutil.resolve_name(_CHECKPOINT_READER)(args)
     return resolve(args, world_size)
 
 
+def _choose_pretrained(args: Arguments) -> None:
+    """--pretrained-checkpoint is --load with --finetune, until --load has a checkpoint of its own."""
+    if args["pretrained_checkpoint"] is None:
+        return
+    if args["load"] and os.path.exists(os.path.join(args["load"], "latest_checkpointed_iteration.txt")):
+        args.drop("pretrained_checkpoint", "--load holds a checkpoint")
+    else:
+        args.substitute("pretrained_checkpoint", {"load": args["pretrained_checkpoint"], "finetune": True})
+
+
 def resolve(args: Arguments, world_size: int) -> RunConfig:
-    args.without_effect += [args.show(flag.key) for flag in HINTS if flag.key in args.given]
+    for flag in HINTS:
+        if flag.key in args.given:
+            args.without_effect.append(args.show(flag.key) + (f" ({flag.help})" if flag.help else ""))
+    args.judge_unimplemented()
     # A resolver returns None where a mistake, already reported, leaves it nothing to build.
     model = resolve_model(args)
     parallel = resolve_parallel(args, world_size, model)
@@ -53,9 +69,10 @@ def resolve(args: Arguments, world_size: int) -> RunConfig:
 
     args.raise_errors()
     assert model and parallel and precision and optimizer and schedule and training and tokenizer
-    notices = args.notices
+    micro_batches = training.batches.largest // (training.micro_batch_size * parallel.data_parallel_size)
+    notices = [*args.notices, *override_notices(args, precision, micro_batches)]
     if args.without_effect:
-        notices.append(f"These flags have no effect here: {', '.join(args.without_effect)}.")
+        notices.append(f"These flags have no effect here: {', '.join(dict.fromkeys(args.without_effect))}.")
     return RunConfig(
         model, parallel, precision, optimizer, schedule, training, data, tokenizer, checkpoint, logging, tuple(notices)
     )
@@ -65,6 +82,8 @@ def _resolve_training(
     args: Arguments, model: ModelConfig | None, parallel: ParallelConfig | None
 ) -> TrainingConfig | None:
     values = args.values_for(TrainingConfig)
+    if args["eval_iters"] == -1:  # as scripts write for none
+        values["eval_iters"] = 0
     full = args["recompute_granularity"] == "full"
     if args.readable("recompute_granularity"):
         args.refuse_without(full, "--recompute-granularity full", "recompute_method", "recompute_num_layers")
@@ -148,4 +167,5 @@ def _resolve_checkpoint(args: Arguments) -> CheckpointConfig:
         loading = ("finetune", "exit_on_missing_checkpoint", "use_checkpoint_args", "ckpt_step")
         args.refuse_without(args["load"], "--load", *loading)
     args.at_most_one(*_SCHEDULE_SOURCES)
+    args.ignore_without(args["ckpt_format"] == "torch_dist", "checkpoints are saved as torch_dist", "ckpt_format")
     return CheckpointConfig(**args.values_for(CheckpointConfig))

@@ -65,9 +65,10 @@ class Choice:
 @dataclass(frozen=True)
 class Text:
     metavar: str
+    may_be_empty: bool = False
 
     def __call__(self, word: str) -> str:
-        if not word.strip():
+        if not word.strip() and not self.may_be_empty:
             raise ValueError("the value is empty")
         return word
 

@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import COUNT, FLAGS, FRACTION, GROUPS, POSITIVE, SIZE, Command, Flag
+from megatron.fp8lm.config.flags.hints import TEXT_ENCODING
 from megatron.fp8lm.config.resolve import resolve
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.config.values import Choice, Text
@@ -65,12 +66,17 @@ def _groups() -> list[tuple[str, Sequence[Flag]]]:
     reworded = {flag.name: flag for flag in _REWORDED}
     groups = {title: [reworded.get(flag.name, flag) for flag in flags] for title, flags in GROUPS if title != "data"}
     groups["run"] = [flag for flag in groups["run"] if flag.name != "--preset"]
+    unused = {"--pretrained-checkpoint", *(flag.name for flag in TEXT_ENCODING)}  # this command does encode text
+    groups = {title: [flag for flag in flags if flag.name not in unused] for title, flags in groups.items()}
     groups["model (the checkpoint's, unless it is from stock Megatron)"] = groups.pop("model")
     return [("data", _DATA), *groups.items()]
 
 
 SFT = Command(
-    "sft", "Instruction-tune the model in --load, alone or under torchrun. Defaults are in brackets.", _groups()
+    "sft",
+    "Instruction-tune the model in --load, alone or under torchrun. Defaults are in brackets.",
+    _groups(),
+    trains=True,
 )
 
 

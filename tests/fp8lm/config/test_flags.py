@@ -1,4 +1,3 @@
-import fnmatch
 import json
 import random
 import re
@@ -9,7 +8,6 @@ import pytest
 
 from megatron.fp8lm.config import RunConfig, help_text, parse
 from megatron.fp8lm.config.flags import FLAGS, HINTS, RENAMED
-from megatron.fp8lm.config.megatron_only import MEGATRON_ONLY, OF_SPEED_OR_LOGS, OF_THE_MODEL
 from megatron.fp8lm.config.values import Choice, Integer, Real
 from megatron.fp8lm.errors import UserError
 from tests.fp8lm.command_lines import DATA, MODEL, SMALLEST, refusal, resolved
@@ -33,7 +31,7 @@ def outcome(words):
         return str(error)
 
 
-@pytest.mark.parametrize("name", FLAGS)
+@pytest.mark.parametrize("name", [name for name, flag in FLAGS.items() if flag not in HINTS])
 def test_no_flag_is_dropped_silently(name):
     flag = FLAGS[name]
     if isinstance(flag.kind, Choice) and len(flag.kind.options) == 1:
@@ -52,8 +50,44 @@ def test_hints_change_nothing_and_are_listed_once():
     hints = " ".join(shlex.join([flag.name, *sample_words(flag)[0]]) for flag in HINTS)
     config = resolved(f"{hints} {hints}")
     (notice,) = config.notices
-    assert [notice.count(flag.name) for flag in HINTS] == [1] * len(HINTS)
+    assert [re.split("[ ,.]", notice).count(flag.name) for flag in HINTS] == [1] * len(HINTS)
     assert config.to_dict() | {"notices": ()} == resolved().to_dict()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--ckpt-format torch",
+        "--mtp-num-layers 0",
+        "--moe-router-topk 2",
+        "--softmax-type vanilla",
+        "--glu-linear-offset 0",
+        "--exit-signal SIGTERM",
+        "--rotary-base 10000",
+        "--fp8-recipe delayed",
+        "--fp8-margin 0",
+    ],
+)
+def test_a_value_that_leaves_a_feature_off_is_listed(flags):
+    config = resolved(flags)
+    assert flags in config.notices[0]
+    assert config.to_dict() | {"notices": ()} == resolved().to_dict()
+
+
+def test_the_last_value_of_a_refused_flag_counts():
+    assert "--mtp-num-layers 0" in resolved("--mtp-num-layers 2 --mtp-num-layers 0").notices[0]
+    assert "several tokens ahead" in refusal("--mtp-num-layers 0 --mtp-num-layers 2")
+
+
+def test_a_negative_count_of_validation_batches_means_none():
+    assert resolved("--eval-iters -1") == resolved("--eval-iters 0")
+
+
+def test_a_pretrained_checkpoint_counts_until_load_has_one(tmp_path):
+    flags = f"--load {tmp_path} --save {tmp_path} --pretrained-checkpoint base"
+    assert resolved(flags).checkpoint == resolved(f"--load base --finetune --save {tmp_path}").checkpoint
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("5")
+    assert resolved(flags).checkpoint == resolved(f"--load {tmp_path} --save {tmp_path}").checkpoint
 
 
 def test_defaults_are_megatrons():
@@ -100,8 +134,6 @@ def test_older_spellings_mean_the_same(older, current):
         ("--untie", "did you mean --untie-embeddings-and-output-weights?"),
         ("--xyzzy", "--help"),
         ("--rotary-interleaved", "It defines the model"),
-        ("--qknorm-impl x", "It defines the model"),
-        ("--fim-rate 0.5", "the run may differ"),
         ("--softmax-impl x", "--help"),
         ("--load-optim", "--help"),
         ("--numlayers 2", "did you mean --num-layers?"),
@@ -110,10 +142,11 @@ def test_older_spellings_mean_the_same(older, current):
         ("--deepspeed_config ds.json", "--use-distributed-optimizer"),
         ("--fp4-param-gather", "--fp4-param-gather is refused"),
         ("--wandb-name n", "did you mean --wandb-exp-name?"),
-        ("--num-experts 8", "mixtures of experts"),
-        ("--moe-router-topk 2", "mixtures of experts"),
-        ("--optimizer sgd", "use adam"),
-        ("--ckpt-format torch", "use torch_dist"),
+        ("--num-experts 8 --moe-router-topk 2", "mixtures of experts"),
+        ("--optimizer sgd", "use --optimizer adam"),
+        ("--optimizer muon --muon-momentum 0.9", "it would have updated matrices"),
+        ("--fim-data --fim-rate 0.5", "filling in the middle"),
+        ("--fim-rate", "a value is missing"),
         ("--min-lr nan", "--min-lr nan: give a finite number"),
         ("--min-lr -1e-3", "--min-lr -1e-3: give a finite number"),
         ("--clip-grad inf", "--clip-grad inf"),
@@ -153,7 +186,7 @@ def test_a_misspelt_flag_is_not_also_reported_missing():
 
 def test_random_command_lines_resolve_or_are_refused_by_flag():
     generator = random.Random(0)
-    names, accepted = list(FLAGS), 0
+    names, accepted = [name for name, flag in FLAGS.items() if flag not in HINTS], 0
     for _ in range(1500):
         words = []
         for name in generator.sample(names, generator.randint(1, 4)):
@@ -166,12 +199,6 @@ def test_random_command_lines_resolve_or_are_refused_by_flag():
 
 def test_help_lists_every_flag():
     assert set(FLAGS) <= set(help_text().split())
-
-
-def test_no_flag_that_defines_the_model_is_said_to_be_harmless():
-    for name in {*MEGATRON_ONLY, *OF_THE_MODEL}:
-        kinds = [any(fnmatch.fnmatch(name, pattern) for pattern in kind) for kind in (OF_THE_MODEL, OF_SPEED_OR_LOGS)]
-        assert not all(kinds), name
 
 
 def test_the_manual_names_only_flags_that_exist_until_it_lists_refusals():

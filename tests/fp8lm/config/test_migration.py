@@ -64,5 +64,5 @@ def test_msamp_13b():
     config = resolved(f"{engine} --msamp", 8, MSAMP_13B)
     assert (config.precision.opt_level, config.precision.recipe.product) == ("O3", "hybrid")
     assert "overridden" in config.notices[0]
-    assert "--save-interval 2000 (no --save" in config.notices[1]
+    assert "--save-interval 2000 (no --save" in config.notices[-1]
     assert "--fp8-format" in refusal(engine, 8, MSAMP_13B)

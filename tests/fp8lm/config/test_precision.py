@@ -1,8 +1,11 @@
 from dataclasses import fields, replace
 
 import pytest
+import torch
 
+from fp8.parameter.state import Storage
 from fp8.recipe import LEVELS, Recipe
+from megatron.fp8lm.config.overrides import state_bytes
 from megatron.fp8lm.config.precision import RECIPE_KEYS
 from tests.fp8lm.command_lines import refusal, resolved
 
@@ -61,6 +64,39 @@ def test_widening_a_levels_gradients_is_announced():
     assert "--grad-reduce-in-bf16 replaces O3's" in config.notices[0]
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--accumulate-allreduce-grads-in-fp32", "3 more bytes a parameter, and 4 bytes a value on the gradient link"),
+        ("--main-params-dtype fp32 --exp-avg-dtype bf16", "takes 9 bytes before sharding, where O4 takes 5"),
+        ("--keep-fp8-transpose-cache", "1 more byte a parameter"),
+        ("--fp8-hybrid", "--fp8-hybrid replaces O4's E4M3 output gradients"),
+        ("--fp8-amax-history-len 1024", "--fp8-amax-history-len 1024 replaces O4's block scales"),
+        ("--first-last-layers-bf16", "2 of them keep BF16"),
+    ],
+)
+def test_an_override_of_a_level_says_what_it_costs(flags, expected):
+    assert expected in " ".join(resolved(f"--opt-level O4 {flags}").notices)
+
+
+def test_flags_that_agree_with_a_level_cost_nothing():
+    assert resolved("--opt-level O4 --fp8-format e4m3 --fp8-param-gather --exp-avg-dtype fp8").notices == ()
+    assert resolved("--opt-level O4 --global-batch-size 1024 --main-grads-dtype bf16").notices == ()  # O4's own choice
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_bytes_in_a_notice_are_those_that_are_stored(level):
+    storage = Storage.of(recipe := Recipe.for_level(level).for_micro_batches(1), "linear", torch.bfloat16)
+    state = storage.master, storage.grad, storage.exp_avg, storage.exp_avg_sq
+    assert state_bytes(recipe) == (2 if storage.weight is None else 1) + sum(fmt.dtype.itemsize for fmt in state)
+
+
+def test_flags_of_another_scaling_are_listed():
+    config = resolved("--opt-level O1 --fp8-recipe blockwise --fp8-amax-history-len 1024 --bf16 --hysteresis 4")
+    assert config.precision.recipe == recipe("--opt-level O1 --fp8-recipe blockwise")
+    assert "1024 (scaling is not delayed), --hysteresis 4 (no --fp16)" in config.notices[0]
+
+
 def test_end_layers_count_only_when_asked_for():
     assert resolved("--opt-level O2").precision.num_layers_at_start_in_bf16 == 0
     ends = resolved("--opt-level O2 --first-last-layers-bf16 --num-layers-at-end-in-bf16 3").precision
@@ -81,10 +117,9 @@ def test_a_format_for_an_absent_link_is_listed():
         ("--fp8-grad-reduce autoscale", "--fp8-grad-reduce autoscale needs --grad-link-format e4m3"),
         ("--fp8-amax-history-len 4", "need --fp8-format"),
         ("--fp8-recipe blockwise", "--fp8-recipe blockwise has no effect"),
-        ("--opt-level O1 --fp8-recipe blockwise --fp8-margin 1", "--fp8-margin 1 needs --fp8-recipe delayed"),
         ("--opt-level O1 --fp8-recipe mxfp8 --fp8-format hybrid", "--fp8-recipe mxfp8 multiplies E4M3 alone"),
         ("--fp8-recipe guarded", "needs --fp8-format e4m3"),
-        ("--opt-level O1 --fp8-recipe custom", "blockwise"),
+        ("--opt-level O1 --fp8-recipe custom", "code or settings of your own"),
         ("--bf16 --loss-scale 8", "needs --fp16"),
         ("--first-last-layers-bf16", "needs FP8 layers"),
         ("--opt-level O1 --first-last-layers-bf16 --num-layers-at-end-in-bf16 8", "more than --num-layers 8"),

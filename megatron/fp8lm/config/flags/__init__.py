@@ -70,15 +70,22 @@ _IMPLEMENTED = (
 )
 _IMPLEMENTED_NAMES = frozenset(flag.name for _, group in _IMPLEMENTED for flag in group).union(RENAMED)
 HINTS = tuple(flag for flag in hints.HINTS if flag.name not in _IMPLEMENTED_NAMES)
-GROUPS = (*_IMPLEMENTED, ("accepted, with no effect here", HINTS))
+_WITHOUT_EFFECT = "accepted, with no effect here"
+GROUPS = (*_IMPLEMENTED, (_WITHOUT_EFFECT, HINTS))
 FLAGS = MappingProxyType({flag.name: flag for _, group in GROUPS for flag in group})
-PRETRAIN = Command("pretrain", "Flags keep Megatron's names and meanings. Defaults are in brackets.", GROUPS)
+PRETRAIN = Command(
+    "pretrain", "Flags keep Megatron's names and meanings. Defaults are in brackets.", GROUPS, trains=True
+)
 
 
 def help_text(command: Command = PRETRAIN) -> str:
     lines = [f"usage: fp8lm {command.name} FLAGS", "", command.description]
     for title, group in command.groups:
         lines += ["", f"{title}:"]
+        if title == _WITHOUT_EFFECT:
+            names = " ".join(flag.name for flag in group)
+            lines += textwrap.wrap(names, 120, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+            continue
         for flag in group:
             values = [flag.kind.metavar] if flag.kind else []
             values = [*values, "..."] if flag.count == "many" else values * flag.count

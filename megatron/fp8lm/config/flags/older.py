@@ -18,6 +18,9 @@ OLDER = (
 RENAMED = MappingProxyType(
     {
         "--msamp-opt-level": "--opt-level",
+        "--encoder-num-layers": "--num-layers",
+        "--encoder-seq-length": "--seq-length",
+        "--local_rank": "--local-rank",
         "--layernorm-epsilon": "--norm-epsilon",
         "--persistent-save-interval": "--save-interval",
         "--override-opt_param-scheduler": "--override-opt-param-scheduler",

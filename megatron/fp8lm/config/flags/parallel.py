@@ -13,7 +13,9 @@ PARALLEL = (
     Flag("--decoder-first-pipeline-num-layers", SIZE, "layers on the first stage"),
     Flag("--decoder-last-pipeline-num-layers", SIZE, "layers on the last stage"),
     Flag("--context-parallel-size", Choice(("1",), otherwise="context parallelism is not supported")),
-    Flag("--expert-model-parallel-size", Choice(("1",), otherwise="mixtures of experts are not supported")),
+    Flag(
+        "--expert-model-parallel-size", Choice(("1",), otherwise="it would have spread mixtures of experts over ranks")
+    ),
     Flag("--use-distributed-optimizer", None, "shard masters and moments over data-parallel ranks"),
     negation("use-distributed-optimizer"),
     Flag("--overlap-grad-reduce", None, "reduce gradients during the backward pass"),
