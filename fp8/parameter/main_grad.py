@@ -98,11 +98,6 @@ class Accumulator:
         if self.probe is not None and addend is not None:
             self.probe.added(addend, total)
 
-    def add_product(self, a: torch.Tensor, b: torch.Tensor) -> bool:
-        if taken := self.takes_gemm(a.dtype):
-            self.add((a, b))
-        return taken
-
     def takes_gemm(self, dtype: torch.dtype) -> bool:
         """Whether a GEMM of operands in `dtype` can add into the sum, which it does by rounding to nearest."""
         fmt = self.matrix.format
@@ -263,13 +258,13 @@ def add_to_running_sum(parameter: torch.Tensor | None, grad: torch.Tensor | None
 def sum_across_ranks(sums: Sequence[Accumulator], all_reduce: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Replace each sum by its total over the ranks that computed parts of it, in one `all_reduce`.
 
-    The sums must have no scales, and the same dtype and number of rows.
+    Several sums go side by side, so they must have no scales, and the same dtype and number of rows.
     """
-    if any(each.matrix.scale is not None for each in sums):
-        raise ValueError("a gradient that several model-parallel ranks share must accumulate in FP32 or BF16")
-    parts = [each.matrix.data for each in sums]
-    if len(parts) == 1:
-        parts[0].copy_(all_reduce(parts[0]))
-    else:
+    if len(sums) > 1:
+        parts = [each.matrix.data for each in sums]
         total = all_reduce(torch.cat(parts, 1))
         private.foreach_copy_(parts, total.split([part.shape[1] for part in parts], 1))
+    elif (matrix := sums[0].matrix).scale is None:
+        matrix.data.copy_(all_reduce(matrix.data))
+    else:
+        sums[0].overwrite(all_reduce(matrix.dequantize()))

@@ -9,15 +9,17 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from fp8.distributed.channel import Channel
 from fp8.distributed.link import Link
-from fp8.formats import Block, get_format
+from fp8.formats import get_format
 from fp8.linear.gemms import Product
-from fp8.optimizer.sharding import place
+from fp8.optimizer.builder import OptimizerBuilder, ParameterSpec, Replicas
 from fp8.parameter.main_grad import Clock
-from fp8.parameter.state import ParameterState, Storage, empty_parameter, slot_shape
+from fp8.parameter.state import Storage
+from fp8.parameter.tensors import empty_parameter
 from fp8.recipe import Recipe
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.errors import UserError
@@ -58,6 +60,7 @@ class Model:
     chunks: list[GPT]
     entries: list[Entry]
     declared: dict[str, Declared]
+    builder: OptimizerBuilder | None = None  # which made the entries' states, and will make their optimizer
 
     def initialize(self, seed: int) -> None:
         for entry in self.entries:
@@ -126,40 +129,47 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
     return Outline(core, context, chunks, sites)
 
 
+def _spec(name: str, declared: Declared, context: Context, topology: Topology) -> ParameterSpec:
+    """The gradient norm counts one copy of what several model-parallel ranks hold."""
+    partition = declared.partition
+    return ParameterSpec(
+        declared.tied_to or name,
+        partition.local_shape,
+        Storage.of(context.recipe, declared.kind, context.dtype),
+        part=partition.rank,
+        counted=declared.tied_to is None and (partition.axis is not None or topology.tp_rank == 0),
+    )
+
+
+def _replicas(config: RunConfig, topology: Topology) -> Replicas:
+    return Replicas(
+        topology.gradients,
+        sharded=config.parallel.use_distributed_optimizer,
+        overlap=config.parallel.overlap_grad_reduce,
+        weights_link=topology.weights,
+        model_parallel=topology.groups.mp,
+        everyone=dist.group.WORLD,
+    )
+
+
 def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: Topology, clock: Clock) -> Model:
     """The declared model, with storage for its parameters and their training state."""
     engine = config.precision.transformer_impl == "transformer_engine"
     if engine:
         check_engine(config, recipe, topology.device)
     core, context, chunks, sites = declare_model(config, recipe, vocab_size, topology)
-    parallel, dtype, device = config.parallel, context.dtype, context.device
+    dtype, device = context.dtype, context.device
     adopted = exchange_layers(chunks, config, recipe, dtype, topology) if engine else {}
     if engine:
         _check_adopted(adopted, {name: declared for name, *_, declared in sites})
-    storages = [Storage.of(recipe, declared.kind, dtype) for *_, declared in sites]
-    matrices = [
-        (*slot_shape(declared.partition.local_shape), storage.weight is Block.TENSOR)
-        for (*_, declared), storage in zip(sites, storages, strict=True)
-    ]
+    specs = [_spec(name, declared, context, topology) for name, *_, declared in sites]
+    builder = OptimizerBuilder(specs, clock, [_replicas(config, topology)])
     entries, by_name = [], {}
-    for site, storage, cuts in zip(sites, storages, place(matrices, topology.replicas), strict=True):
-        name, module, attribute, declared = site
-        name, partition = declared.tied_to or name, declared.partition
-        primary = declared.tied_to is None and (partition.axis is not None or topology.tp_rank == 0)
-        if (parameter := adopted.get(name)) is None:
-            parameter = empty_parameter(partition.local_shape, dtype, device, storage.weight)
+    for (_, module, attribute, declared), spec in zip(sites, specs, strict=True):
+        if (parameter := adopted.get(spec.name)) is None:
+            parameter = empty_parameter(spec.shape, dtype, device, spec.storage.weight)
             setattr(module, attribute, parameter)
-        slot = ParameterState(
-            name,
-            parameter,
-            storage,
-            clock,
-            cuts=cuts,
-            rank=topology.replica_rank,
-            sharded=parallel.use_distributed_optimizer,
-            part=partition.rank,
-            counted=primary,
-        )
-        entries.append(Entry(name, slot, partition, primary, declared.summed_over))
-        by_name[name] = declared
-    return Model(core, context, chunks, entries, by_name)
+        slot = builder.state(spec, parameter)
+        entries.append(Entry(spec.name, slot, declared.partition, spec.counted, declared.summed_over))
+        by_name[spec.name] = declared
+    return Model(core, context, chunks, entries, by_name, builder)

@@ -34,7 +34,7 @@ from fp8.linear.fused_casts import (
     activation_inputs,
 )
 from fp8.linear.saving import restore, save
-from fp8.parameter.tensors import add_to_running_sum
+from fp8.parameter.main_grad import add_to_running_sum
 from megatron.fp8lm.model.modules import MLP, Activation, ParallelLinear, ResidualDropout, SelfAttention
 from megatron.fp8lm.model.norm import Norm, by_token, statistics_for
 

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8 import _torch_private as private
 from fp8.formats import BLOCK_SIZE
 from fp8.kernels.cross_entropy import STATISTICS, cross_entropy, softmax_statistics
 from fp8.kernels.gemm import add_product
 from fp8.linear.gemms import NativeProduct, Product, head_product_for
 from fp8.parameter.main_grad import Accumulator
-from fp8.parameter.tensors import slot_of
+from fp8.parameter.state import slot_of
 from fp8.probes import LinearProbe
 from fp8.quantization import as_matrix, as_tensor
 from megatron.fp8lm.model.context import Context
@@ -53,7 +54,9 @@ class _WeightGradient:
         """Add grad_t @ x_t.T, times `factor`. Only FP8 operands come with one."""
         native, accumulator = isinstance(self._product, NativeProduct), self._accumulator
         if accumulator is not None:
-            if not (native and accumulator.add_product(grad_t, x_t.t())):
+            if native and accumulator.takes_gemm(grad_t.dtype):
+                accumulator.add((grad_t, x_t.t()))
+            else:
                 part = self._product.multiply(grad_t, x_t, self._dtype)
                 accumulator.add(part if factor is None else part.mul_(_factor(factor)))
         elif self.total is None:
@@ -125,7 +128,7 @@ class _HeadLoss(torch.autograd.Function):
         ctx.done = True
         dx, dw, promised = ctx.saved_tensors
         if promised is not None:
-            torch._assert_async(
+            private.assert_async(
                 (grad - promised).abs_() <= promised.abs().mul_(_SAME_GRADIENT),
                 "the gradient of the loss is not the loss_grad under which the output layer added its weight gradient",
             )

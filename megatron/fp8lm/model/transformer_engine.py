@@ -23,7 +23,7 @@ from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from torch import nn
 
-from fp8.parameter.tensors import slot_of
+from fp8.parameter.state import slot_of
 from fp8.recipe import Recipe
 from megatron.fp8lm.config.schema import ModelConfig, RunConfig
 from megatron.fp8lm.errors import UserError
@@ -160,9 +160,9 @@ def _before_linear(module: Any, inputs: object) -> None:
     """
     slot = slot_of(module.weight)
     assert slot is not None
-    module.weight.main_grad = slot.grad.matrix.data
     if module.training:
         slot.require_gradient()  # zeros, for the step's first micro-batch to add to
+    module.weight.main_grad = slot.grad.lend()
 
 
 def _set_process_state(config: RunConfig, tp_rank: int) -> None:

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
 from fp8.distributed.channel import Channel
 from fp8.formats import E4M3
+from fp8.parameter.main_grad import sum_across_ranks
 from fp8.parameter.state import ParameterState
 from fp8.recipe import Recipe
 from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS, Entry
@@ -44,12 +43,6 @@ class SharedGradients:
         for slot in self.slots:
             slot.require_gradient()
         if self._vectors:
-            grads = [slot.grad.matrix.data for slot in self._vectors]
-            total = self._exact.all_reduce_now(torch.cat(grads, 1))
-            torch._foreach_copy_(grads, total.split([grad.shape[1] for grad in grads], 1))
+            sum_across_ranks([slot.grad for slot in self._vectors], self._exact.all_reduce_now)
         for slot, channel in self._matrices:
-            grad = slot.grad.matrix
-            if grad.scale is None:
-                grad.data.copy_(channel.all_reduce_now(grad.data))
-            else:
-                slot.grad.overwrite(channel.all_reduce_now(grad.dequantize()))
+            sum_across_ranks([slot.grad], channel.all_reduce_now)
