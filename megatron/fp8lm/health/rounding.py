@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,18 +13,26 @@ from fp8.fp4.gemms import Fp4Product
 from fp8.linear.gemms import NativeProduct
 from fp8.optimizer.adamw import AdamW
 from fp8.parameter.state import ParameterState
+from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.health import tally
 from megatron.fp8lm.health.meters import GradientMeter, LayerMeter, MessageMeter, weight_tally
 from megatron.fp8lm.metrics.reports import LINKS, TENSORS, Figures, Health
 from megatron.fp8lm.model.build import Model
+from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.parallel.topology import Topology
 
 LINEARS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
 
 
-def matrix_names(layers: int) -> list[str]:
-    """Every module of the whole model that may have a matrix, in forward order."""
-    inner = [f"decoder.layers.{layer}.{linear}" for layer in range(layers) for linear in LINEARS]
+def matrix_names(layers: int, model: ModelConfig | None = None) -> list[str]:
+    """Every module of the whole `model`, or else of so many stock layers, that may have a matrix, in forward order."""
+    by_layer: list[Sequence[str]] = [LINEARS] * layers
+    if model is not None:
+        by_layer = [
+            [name.removesuffix(".weight") for name, each in layer.parameters.items() if len(each.partition.shape) > 1]
+            for layer in outline_layers(model)
+        ]
+    inner = [f"decoder.layers.{layer}.{name}" for layer, names in enumerate(by_layer) for name in names]
     return ["embedding.word_embeddings", "embedding.position_embeddings", *inner, "output_layer"]
 
 
@@ -36,8 +44,9 @@ class RoundingSurvey:
     ) -> None:
         """`turn` counts the surveys of a run."""
         self._optimizer, self._topology, self._layers, self._turn = optimizer, topology, layers, turn
+        shape = model.context.model
         # Every rank has a row for everything, so that one sum gathers them under any layout.
-        keys = [(name, tensor) for name in matrix_names(model.context.model.num_layers) for tensor in TENSORS]
+        keys = [(name, tensor) for name in matrix_names(shape.num_layers, shape) for tensor in TENSORS]
         keys += [("", link) for link in LINKS]
         self._table = torch.zeros(len(keys), tally.WIDTH, dtype=torch.float64, device=topology.device)
         self._rows = dict(zip(keys, self._table.unbind(), strict=True))

@@ -10,6 +10,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from megatron.fp8lm.config import BatchSchedule, RunConfig
 from megatron.fp8lm.model.gpt import core_config
+from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.training.optimizer import bucket_elements
 
 MOST_REPLICAS = 8  # enough for every branch that the reduction takes
@@ -21,6 +22,7 @@ class LayerKind:
 
     fp8: bool
     recomputed_in: int  # the size of its group under full recomputation, or 0
+    like: int = 1  # the number of the first layer that has the same modules and parameters
 
     @property
     def group(self) -> int:
@@ -37,11 +39,14 @@ def stage_chunks(config: RunConfig) -> list[list[list[LayerKind]]]:
     core, precision, training = core_config(config, torch.bfloat16), config.precision, config.training
     fp8 = range(precision.num_layers_at_start_in_bf16, config.model.num_layers - precision.num_layers_at_end_in_bf16)
     recomputed = training.recompute_num_layers or 0
+    outlines = outline_layers(config.model)
 
     def layers(stage: int, chunk: int | None) -> list[LayerKind]:
         first, block = get_transformer_layer_offset(core, chunk, stage), training.recompute_method == "block"
         return [
-            LayerKind(first + index in fp8, int(index < recomputed) if block else recomputed)
+            LayerKind(
+                first + index in fp8, int(index < recomputed) if block else recomputed, outlines[first + index].like
+            )
             for index in range(get_num_layers_to_build(core, chunk, stage))
         ]
 
@@ -78,7 +83,7 @@ def miniature(
     samples = (1 if one_pass else 3) * training.micro_batch_size * replicas
     small = replace(
         config,
-        model=replace(config.model, num_layers=depth * stages),
+        model=replace(config.model, num_layers=depth * stages, every_layer_like=kind.like),
         parallel=replace(
             parallel,
             world_size=parallel.tensor_model_parallel_size * stages * replicas,

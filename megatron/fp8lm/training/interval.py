@@ -17,15 +17,16 @@ from fp8 import gpus
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.metrics import StepReport
 from megatron.fp8lm.metrics.reports import GpuMemory
+from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.training.trainer import StepResult, Trainer
 
 
 def flops_per_token(model: ModelConfig, vocab_size: int) -> int:
     """Of a forward and a backward pass, as Megatron counts them: causal attention at half, and no recomputation."""
-    queries, keys = model.num_attention_heads * model.kv_channels, model.num_query_groups * model.kv_channels
-    weights = model.hidden_size * (2 * queries + 2 * keys + (3 if model.swiglu else 2) * model.ffn_hidden_size)
+    weights = sum(layer.multiplied for layer in outline_layers(model))
+    attention = model.num_layers * model.seq_length * model.num_attention_heads * model.kv_channels
     head = model.hidden_size * model.embeddings(vocab_size)
-    return 6 * (model.num_layers * (weights + model.seq_length * queries) + head)
+    return 6 * (weights + attention + head)
 
 
 def peak_memory(device: torch.device) -> int:
