@@ -20,6 +20,11 @@ from megatron.fp8lm.streams import guarded_output
 COMMANDS = MappingProxyType(
     {
         "demo": ("megatron.fp8lm.demo", "main", "train a small GPT in BF16 and in FP8, and print a sample"),
+        "sample-data": (
+            "megatron.fp8lm.demo.sample_data",
+            "main",
+            "write a little text and some chats to try things on",
+        ),
         "train-tokenizer": ("megatron.fp8lm.preprocess", "train_tokenizer_main", "train a SentencePiece tokenizer"),
         "preprocess": ("megatron.fp8lm.preprocess", "main", "turn text into Megatron's .bin and .idx files"),
         "pretrain": ("megatron.fp8lm.cli", "pretrain", "train a GPT, alone or under torchrun"),

@@ -1,3 +1,4 @@
+import json
 import math
 import re
 
@@ -16,3 +17,13 @@ def test_the_demo_prints_both_losses_both_memory_figures_and_a_sample(capsys):
     assert bf16_bytes == 18.0
     assert fp8_bytes < 5.5
     assert len(out.split("A sample from the FP8 model:\nReturn the")[1]) > 100
+
+
+def test_sample_data_writes_text_and_chats_and_never_over_a_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("megatron.fp8lm.demo.sample_data.TEXT_BYTES", 50_000)
+    assert main(["sample-data", str(tmp_path / "new")]) == 0
+    corpus, chats = ((tmp_path / "new" / name).read_text().splitlines() for name in ("corpus.jsonl", "chats.jsonl"))
+    assert all(json.loads(line)["text"] for line in corpus) and len(corpus) > 10
+    assert {tuple(turn["role"] for turn in json.loads(line)["messages"]) for line in chats} == {("user", "assistant")}
+    assert len(chats) == 200
+    assert main(["sample-data", str(tmp_path / "new")]) == 2 and "corpus.jsonl exists" in capsys.readouterr().err

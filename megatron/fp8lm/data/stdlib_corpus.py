@@ -1,6 +1,8 @@
 """A corpus that needs no download: the prose and the source of Python's own standard library."""
 
 import ast
+import contextlib
+import itertools
 import json
 import random
 import sysconfig
@@ -43,6 +45,31 @@ def write(path: str | Path, max_bytes: int) -> int:
     return documents
 
 
+def write_conversations(path: Path, count: int) -> int:
+    """Write up to `count` `messages` records that ask what a function does, and answer from its docstring."""
+    records = list(itertools.islice(_conversations(), count))
+    with AtomicFile(path) as file:
+        file.stream.write("".join(json.dumps({"messages": record}) + "\n" for record in records).encode())
+        file.commit()
+    return len(records)
+
+
+def _conversations() -> Iterator[list[dict[str, str]]]:
+    for tree in _syntax_trees():
+        for node in tree.body:
+            if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+                answer = " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
+                if 0 < len(answer) < _LEAST_PROSE_CHARACTERS and answer.isascii():
+                    question = f"What does Python's {node.name}() do?"
+                    yield [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _syntax_trees() -> Iterator[ast.Module]:
+    for source in _modules():
+        with contextlib.suppress(SyntaxError, ValueError):
+            yield ast.parse(source)
+
+
 def _modules() -> Iterator[str]:
     """The source of each module, in a fixed shuffle so that a small corpus is not all one package."""
     root = Path(sysconfig.get_path("stdlib"))
@@ -67,11 +94,7 @@ def _prose() -> Iterator[str]:
     from pydoc_data.topics import topics
 
     yield from (topics[name] for name in sorted(topics))
-    for source in _modules():
-        try:
-            tree = ast.parse(source)
-        except (SyntaxError, ValueError):
-            continue
+    for tree in _syntax_trees():
         owners = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
         docstrings = (ast.get_docstring(node) or "" for node in ast.walk(tree) if isinstance(node, owners))
         kept = [text for text in docstrings if len(text) >= _LEAST_PROSE_CHARACTERS and _is_encodable(text)]
