@@ -23,7 +23,7 @@ COMMANDS = MappingProxyType(
         "sample-data": (
             "megatron.fp8lm.demo.sample_data",
             "main",
-            "write a little text and some chats to try things on",
+            "write text and chats to try the commands on",
         ),
         "train-tokenizer": ("megatron.fp8lm.preprocess", "train_tokenizer_main", "train a SentencePiece tokenizer"),
         "preprocess": ("megatron.fp8lm.preprocess", "main", "turn text into Megatron's .bin and .idx files"),
