@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +25,7 @@ from fp8.probes import LinkProbe
 
 T = TypeVar("T")
 Stages = Generator[Any, None, T]
+Waiting = Callable[[], AbstractContextManager[Any]]  # entered wherever the computation waits for a collective
 
 
 def run(stages: Stages[T]) -> T:
@@ -50,11 +52,18 @@ class Pending(Generic[T]):
 
     _done: torch.cuda.Event | None = None
 
-    def __init__(self, stages: Stages[T], stream: torch.cuda.Stream | None = None, keep: object = None) -> None:
+    def __init__(
+        self,
+        stages: Stages[T],
+        stream: torch.cuda.Stream | None = None,
+        keep: object = None,
+        waiting: Waiting | None = None,
+    ) -> None:
         """`keep` holds the inputs, which the allocator must not reuse while the side stream reads them."""
         self._stages: Stages[T] | None = stages if stream is None else None
         self._transfer: Any = None
         self._keep = keep
+        self._waiting = waiting
         if stream is None:
             self.advance()
             return
@@ -70,7 +79,11 @@ class Pending(Generic[T]):
         if self._stages is None:
             return
         if self._transfer is not None:
-            self._transfer.wait()
+            if self._waiting is None:
+                self._transfer.wait()
+            else:
+                with self._waiting():
+                    self._transfer.wait()
             self._transfer = None  # which holds its buffers, and the next stage can reuse them
         try:
             self._transfer = next(self._stages)
@@ -83,7 +96,11 @@ class Pending(Generic[T]):
             self.advance()
         if self._done is not None:
             current = torch.cuda.current_stream(self._origin.device)
-            current.wait_event(self._done)
+            if self._waiting is None:
+                current.wait_event(self._done)
+            else:
+                with self._waiting():
+                    current.wait_event(self._done)
             if current != self._origin:
                 self._origin.wait_event(self._done)
         self._keep = self._done = None
@@ -106,6 +123,7 @@ class Meter:
     """Payload bytes that this rank has sent to others."""
 
     sent: int = 0
+    waiting: Waiting | None = None  # set by whoever times the link
 
 
 class Link:
@@ -149,11 +167,14 @@ class Link:
         """Set a collective going beside the computation."""
         if device.type == "cuda" and self._stream is None:
             self._stream = torch.cuda.Stream(device, priority=-1)
-        return Pending(stages, self._stream if device.type == "cuda" else None, keep)
+        return Pending(stages, self._stream if device.type == "cuda" else None, keep, self.meter.waiting)
 
     def run(self, stages: Stages[T], device: torch.device) -> T:
         """The result of a collective that nothing overlaps. On a GPU it needs no side stream, and no events."""
-        return run(stages)
+        if self.meter.waiting is None:
+            return run(stages)
+        with self.meter.waiting():
+            return run(stages)
 
     def exchange(self, send: torch.Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Stages[Any]:
         """All-to-all of flat bytes. Returns what arrived, in rank order."""

@@ -150,6 +150,11 @@ def _resolve_logging(args: Arguments) -> LoggingConfig:
     charts = args["tensorboard_dir"] or args["wandb_project"]
     args.ignore_without(charts, "no --tensorboard-dir", "log_validation_ppl_to_tensorboard")
     args.ignore_without(args["wandb_project"], "no --wandb-project", "wandb_exp_name", "wandb_entity", "wandb_save_dir")
+    args.ignore_without(args["timing_log_level"], "--timing-log-level 0", "timing_log_option")
+    args.ignore_without(charts, "no --tensorboard-dir", "log_timers_to_tensorboard")
+    args.ignore_without(args["log_straggler"], "no --log-straggler", "straggler_minmax_count")
+    if args["transformer_impl"] == "transformer_engine":  # whose attention and collectives cannot be observed
+        args.refuse_without(None, "--transformer-impl local", "log_straggler")
     every = args.get("log_interval", LoggingConfig.log_interval)
     health_interval = args.get("health_interval", -(-LoggingConfig.health_interval // every) * every)
     return LoggingConfig(**args.values_for(LoggingConfig, health_interval=health_interval))

@@ -154,6 +154,7 @@ class TrainingConfig:
     divergence_patience: int = 100  # bad steps after which a run has diverged; 0 never judges
     divergence_factor: float = 1.5  # a loss above so many times the run's level is bad
     micro_batch_chosen: bool = True  # false while `micro_batch_size` is a placeholder for `planning.micro_batch`
+    nvtx_ranges: bool = False
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,7 @@ class DataConfig:
     reset_attention_mask: bool = False
     reset_position_ids: bool = False
     dataloader_inter_document_masking: bool = False
+    chat_template_date: str | None = None  # YYYY-MM-DD; None takes the resumed run's, or else today's
 
     @property
     def masks_documents(self) -> bool:
@@ -246,6 +248,12 @@ class LoggingConfig:
     wandb_exp_name: str | None = None
     wandb_entity: str | None = None
     wandb_save_dir: str | None = None
+    timing_log_level: int = 0
+    timing_log_option: Literal["max", "minmax", "all"] = "minmax"
+    log_timers_to_tensorboard: bool = False
+    log_straggler: bool = False
+    straggler_minmax_count: int = 1
+    log_params_norm: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from megatron.fp8lm.config.flags import DIRECTORY, PATH, SIZE, Command, Flag, he
 from megatron.fp8lm.config.values import Text
 from megatron.fp8lm.environment import require_extra, world_size
 from megatron.fp8lm.inference.flags import LOAD, RUNNING_GROUPS, STOCK_GROUP, resolve_inference
+from megatron.fp8lm.sft.flags import DATE
 
 _OWN = (
     LOAD,
     Flag("--text", PATH, 'perplexity of each file: plain text, or JSON Lines with "text"', count="many"),
     Flag("--stride", SIZE, "tokens scored in each window of --text; fewer get more context (--seq-length)"),
     Flag("--conversations", PATH, "perplexity of the answers in files that `fp8lm sft` reads", count="many"),
+    DATE,
     Flag("--tasks", Text("NAME"), "lm-evaluation-harness's, or the papers' sets: fp8-lm, fp4", count="many"),
     Flag("--task-files", PATH, "tasks in local JSON Lines files", count="many"),
     Flag("--include-path", DIRECTORY, "more task definitions for --tasks, in the harness's YAML"),
@@ -35,6 +37,7 @@ def main(argv: Sequence[str]) -> None:
     if not any(args[key] for key in measures) and args.readable(*measures):
         args.errors.append("name something to measure: --text, --conversations, --tasks or --task-files")
     args.refuse_without(args["text"], "--text", "stride")
+    args.refuse_without(args["conversations"], "--conversations", "chat_template_date")
     args.refuse_without(args["tasks"], "--tasks", "include_path")
     config = resolve_inference(args, world_size())
     args.refuse_without(args.get("stride", 1) <= config.model.seq_length, "to be at most --seq-length", "stride")

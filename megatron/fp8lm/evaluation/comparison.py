@@ -23,6 +23,7 @@ from megatron.fp8lm.metrics.reporter import check_writable
 from megatron.fp8lm.overwriting import refuse_overwriting, run_inputs
 from megatron.fp8lm.parallel.topology import join
 from megatron.fp8lm.sft.template import ChatTemplate, with_template
+from megatron.fp8lm.sft.template_date import TemplateDate
 from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
 
 VERSION = 1  # of the file that --output names
@@ -40,6 +41,7 @@ class Measures:
     batch_tokens: int = 4096
     no_baseline: bool = False
     output: str | None = None
+    chat_template_date: str | None = None
 
 
 def label(precision: PrecisionConfig) -> str:
@@ -54,7 +56,8 @@ def label(precision: PrecisionConfig) -> str:
 
 def compare(config: RunConfig, measures: Measures) -> None:
     tokenizer = build_tokenizer(config.tokenizer)
-    corpora = _corpora(measures, tokenizer, config.model.seq_length)
+    date = TemplateDate(config, measures.chat_template_date)
+    corpora = _corpora(measures, tokenizer, config.model.seq_length, date)
     precisions = {label(config.precision): config.precision}
     if not measures.no_baseline:
         precisions.setdefault(label(BF16), BF16)
@@ -94,11 +97,11 @@ def compare(config: RunConfig, measures: Measures) -> None:
             _write(measures.output, {"version": VERSION, **run, "precisions": formats, "results": results})
 
 
-def _corpora(measures: Measures, tokenizer: Tokenizer, length: int) -> list[Corpus]:
+def _corpora(measures: Measures, tokenizer: Tokenizer, length: int, date: TemplateDate) -> list[Corpus]:
     texts, stride = match_paths(measures.text, "--text"), measures.stride or length
     corpora = [text_corpus(path, tokenizer, length, stride, measures.limit) for path in texts]
     if measures.conversations:
-        template = ChatTemplate(with_template(tokenizer, None)[0])
+        template = ChatTemplate(with_template(tokenizer, None, date)[0])
         paths = match_paths(measures.conversations, "--conversations")
         corpora += [answer_corpus(path, template, length, measures.limit) for path in paths]
     return corpora

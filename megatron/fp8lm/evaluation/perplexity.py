@@ -14,8 +14,8 @@ from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.inference.model import SavedModel
 from megatron.fp8lm.inference.scoring import Ids, score, start_token, windows
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
+from megatron.fp8lm.sft.datasets import UnusedFields
 from megatron.fp8lm.sft.template import ChatTemplate
-from megatron.fp8lm.sft.unused import UnusedFields
 from megatron.fp8lm.tokenizer import Tokenizer
 
 

@@ -12,6 +12,8 @@ from megatron.fp8lm.config.values import Real, Text
 from megatron.fp8lm.environment import world_size
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.inference.flags import LOAD, RUNNING_GROUPS, STOCK_GROUP, resolve_inference
+from megatron.fp8lm.sft.flags import DATE
+from megatron.fp8lm.sft.template_date import TemplateDate
 from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
 
 _OWN = (
@@ -19,6 +21,7 @@ _OWN = (
     Flag("--prompt", Text("TEXT"), "to continue; without it the model starts a document"),
     Flag("--chat", None, "send the prompt as a user's message, through the model's chat template"),
     Flag("--system", Text("TEXT"), "a system message for --chat"),
+    DATE,
     Flag("--max-new-tokens", SIZE, "(64)"),
     Flag("--temperature", AMOUNT, "0 always takes the likeliest token (0)"),
     Flag("--top-k", SIZE, "sample among this many tokens (all)"),
@@ -36,14 +39,15 @@ def main(argv: Sequence[str]) -> None:
         return
     args = Arguments(argv, GENERATE)
     args.refuse_without(args["temperature"], "a --temperature above 0", "top_k", "top_p", "seed")
-    args.refuse_without(args["chat"], "--chat", "system")
+    args.refuse_without(args["chat"], "--chat", "system", "chat_template_date")
     args.refuse_without(args["prompt"], "--prompt", "chat")
     config = resolve_inference(args, world_size())
     tokenizer = build_tokenizer(config.tokenizer)
-    _generate(args, config, tokenizer, *_prompt(args, tokenizer))
+    date = TemplateDate(config, args["chat_template_date"])
+    _generate(args, config, tokenizer, *_prompt(args, tokenizer, date))
 
 
-def _prompt(args: Arguments, tokenizer: Tokenizer) -> tuple[list[int], set[int]]:
+def _prompt(args: Arguments, tokenizer: Tokenizer, date: TemplateDate) -> tuple[list[int], set[int]]:
     """Its ids, and any token that ends an answer to it."""
     for key in ("prompt", "system"):
         if any("\ud800" <= character <= "\udfff" for character in args.get(key, "")):
@@ -55,7 +59,7 @@ def _prompt(args: Arguments, tokenizer: Tokenizer) -> tuple[list[int], set[int]]
 
     if "chat_template" not in tokenizer.settings:
         raise UserError(f"--chat: the model in {args['load']} has no chat template; `fp8lm sft` gives it one")
-    template = ChatTemplate(tokenizer)
+    template = ChatTemplate(date.apply(tokenizer))
     turns = [Turn("system", args["system"])] if args["system"] else []
     try:
         return template.prompt(Conversation((*turns, Turn("user", args["prompt"])))), template.closing_tokens()

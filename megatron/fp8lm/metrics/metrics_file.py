@@ -12,12 +12,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from megatron.fp8lm.metrics.reports import StepReport, ValidationReport
+from megatron.fp8lm.metrics.reports import PAUSES, PauseReport, StepReport, Timing, ValidationReport
 
 FORMAT_VERSION = 1
 _RECORD_START = b'{"iteration":'
 _LONGEST_RECORD = 1 << 22  # health figures take about 1.3 kB a layer
 _MOST_RANKS = 64
+_MOST_STEPS = 100_000  # of one log interval, whose last are kept
 
 
 class MetricsFile:
@@ -37,7 +38,12 @@ class MetricsFile:
             "utilisation": dict(report.utilisation),
             "non_finite": origins,
             "health": report.health and asdict(report.health),
+            "by_step": {key: [*map(_rounded, steps[-_MOST_STEPS:])] for key, steps in report.by_step.items()},
+            "by_layer": {key: {n: _rounded(v) for n, v in layers.items()} for key, layers in report.by_layer.items()},
+            "timers": {name: _timing(timing) for name, timing in report.timers.items()},
+            "stragglers": report.stragglers and asdict(report.stragglers),
         }
+        measured = {"params_norm": report.params_norm, "max_attention_logit": report.max_attention_logit}
         self._write(
             iteration=report.iteration,
             lm_loss=report.lm_loss,
@@ -52,11 +58,15 @@ class MetricsFile:
             consumed_samples=report.consumed_samples,
             skipped=report.skipped_iterations,
             **report.stale_scales,
+            **{key: value for key, value in measured.items() if value is not None},
             **{key: value for key, value in occasional.items() if value},
         )
 
     def validation(self, report: ValidationReport) -> None:
         self._write(iteration=report.iteration, **{"test_loss" if report.on_test_set else "valid_loss": report.loss})
+
+    def pause(self, report: PauseReport) -> None:
+        self._write(iteration=report.iteration, **{PAUSES[report.timer]: report.timing.max_ms})
 
     def close(self) -> None:
         self._file.close()
@@ -67,6 +77,14 @@ class MetricsFile:
                 record[key] = None
         self._file.write(json.dumps({**record, "version": FORMAT_VERSION}, allow_nan=False) + "\n")
         self._file.flush()
+
+
+def _rounded(value: float) -> float | None:
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
+def _timing(timing: Timing) -> dict[str, Any]:
+    return {key: value for key, value in asdict(timing).items() if value != {}}
 
 
 def _end_on_a_whole_line(path: Path) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import json
 import math
 import sys
@@ -16,11 +14,12 @@ from typing import Any
 from megatron.fp8lm.data.json_values import TooDeep, parse_json
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.metrics.metrics_file import FORMAT_VERSION
-from megatron.fp8lm.metrics.reports import FIGURES
+from megatron.fp8lm.metrics.reports import FIGURES, PAUSES
 
 _NUMBERS = (
     *("lm_loss", "valid_loss", "test_loss", "grad_norm", "learning_rate", "step_ms", "tokens_per_s"),
     *("tflops_per_gpu", "peak_memory_bytes", "wire_bytes", "consumed_samples", "skipped"),
+    *("params_norm", "max_attention_logit", *PAUSES.values()),
 )
 _RECORD_START = '{"iteration"'
 MAX_LINE_CHARACTERS = 1 << 24  # the longest that a run writes, with health figures, take about 1.3 kB a layer
@@ -34,19 +33,32 @@ class Survey:
     values: array[float]  # FIGURES, for each place in turn
 
 
+@dataclass(frozen=True)
+class LayerValues:
+    """One figure of a step's "by_layer", packed."""
+
+    layers: tuple[str, ...]
+    values: array[float]
+
+
 @dataclass
 class Metrics:
-    """Records by rising iteration, with NaN for null. A step's "health" is a `Survey`."""
+    """Records by rising iteration, with NaN for null.
+
+    A step's "health" is a `Survey`, and its "by_layer" holds `LayerValues`. Of its "timers" each one's most is kept,
+    and of its "stragglers" the slowest.
+    """
 
     steps: list[dict[str, Any]] = field(default_factory=list)
     validations: list[dict[str, Any]] = field(default_factory=list)
     tests: list[dict[str, Any]] = field(default_factory=list)
     restarts: list[int] = field(default_factory=list)  # the iterations that the file went back to
     damaged_lines: list[int] = field(default_factory=list)
+    pauses: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {key: [] for key in PAUSES.values()})
 
     def add(self, record: dict[str, Any]) -> None:
         iteration = record["iteration"]
-        kinds = {"lm_loss": self.steps, "valid_loss": self.validations, "test_loss": self.tests}
+        kinds = {"lm_loss": self.steps, "valid_loss": self.validations, "test_loss": self.tests, **self.pauses}
         went_back = False
         for key, records in kinds.items():
             # A step comes before the validation of its iteration, so repeating it abandons that too.
@@ -80,15 +92,13 @@ def read_metrics(path: Path) -> Metrics:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
-        with path.open("rb") as raw:
-            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", "replace") as text:
-                for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                    if len(line) > MAX_LINE_CHARACTERS:
-                        limit = f"the limit of {MAX_LINE_CHARACTERS:,} characters"
-                        raise UserError(f"{path}, line {number}: it is longer than {limit}, so it is no logged step")
-                    if line := line.strip("\ufeff\x1a, \t\r\n"):
-                        yield number, line
+        with path.open(encoding="utf-8-sig", errors="replace") as text:  # a kill can cut a character in two
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    limit = f"the limit of {MAX_LINE_CHARACTERS:,} characters"
+                    raise UserError(f"{path}, line {number}: it is longer than {limit}, so it is no logged step")
+                if line.strip():
+                    yield number, line
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror or error}") from None
 
@@ -117,6 +127,12 @@ def _mapping(value: Any, name: str) -> dict[str, Any]:
     return value
 
 
+def _list(value: Any, name: str) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError(f"{name} is {json.dumps(value)[:40]}, which is not a list")
+    return value
+
+
 def _checked(record: dict[str, Any], known_places: dict[Any, Any]) -> dict[str, Any]:
     if _number(record.get("version"), "version") > FORMAT_VERSION:
         raise ValueError(f"it has format {record['version']}, and this release reads {FORMAT_VERSION}: upgrade")
@@ -135,7 +151,26 @@ def _checked(record: dict[str, Any], known_places: dict[Any, Any]) -> dict[str, 
             raise ValueError("the ranks of an entry of non_finite are not a list")
     if record.get("health") is not None:
         checked["health"] = _survey(_mapping(record["health"], "health"), known_places)
-    return checked
+    return checked | _measurements(record, known_places)
+
+
+def _measurements(record: dict[str, Any], known_places: dict[Any, Any]) -> dict[str, Any]:
+    """The fields that only some runs or some steps have."""
+    found: dict[str, Any] = {key: {} for key in ("by_step", "by_layer", "timers") if key in record}
+    for key, steps in _mapping(record.get("by_step", {}), "by_step").items():
+        found["by_step"][key] = array("d", (_number(value, key) for value in _list(steps, key)))
+    for key, layers in _mapping(record.get("by_layer", {}), "by_layer").items():
+        names = tuple(_mapping(layers, key))
+        values = array("d", (_number(value, key) for value in layers.values()))
+        found["by_layer"][key] = LayerValues(known_places.setdefault(names, names), values)
+    for name, timing in _mapping(record.get("timers", {}), "timers").items():
+        found["timers"][sys.intern(name)] = _number(_mapping(timing, name).get("max_ms"), name)
+    if "stragglers" in record:
+        ranks = _list(_mapping(record["stragglers"], "stragglers").get("slowest"), "slowest")
+        slowest = _mapping(next(iter(ranks), None), "the slowest rank")
+        found["stragglers"] = {key: _number(slowest.get(key), key) for key in ("rank", "compute_ms", "ratio")}
+        found["stragglers"]["host"] = str(slowest.get("host", ""))
+    return found
 
 
 def _survey(health: dict[str, Any], known_places: dict[Any, Any]) -> Survey:

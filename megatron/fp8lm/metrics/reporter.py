@@ -13,7 +13,7 @@ from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.errors import UserError, first_line
 from megatron.fp8lm.metrics.console import Console
 from megatron.fp8lm.metrics.metrics_file import MetricsFile
-from megatron.fp8lm.metrics.reports import Origin, StepReport, ValidationReport
+from megatron.fp8lm.metrics.reports import Origin, PauseReport, StepReport, ValidationReport
 from megatron.fp8lm.metrics.tensorboard_events import TensorBoardEvents
 from megatron.fp8lm.metrics.wandb_run import WandbRun, check_installed, save_directory
 from megatron.fp8lm.overwriting import refuse_overwriting, run_inputs
@@ -57,12 +57,18 @@ class Reporter:
             logging.log_throughput,
             not training.dry_run,
             self._config.precision.recipe,
+            logging.timing_log_option,
         )
         if logging.wandb_project is not None:  # it is opened once the run knows whether it resumes
             check_installed()
-            self._open("--wandb-save-dir", str(save_directory(self._config)), True, None)
-        self._open("--metrics-file", logging.metrics_file, False, MetricsFile)
-        self._open("--tensorboard-dir", logging.tensorboard_dir, True, lambda path: TensorBoardEvents(path, logging))
+            self._open("--wandb-save-dir", str(save_directory(self._config)), None, is_directory=True)
+        self._open("--metrics-file", logging.metrics_file, MetricsFile, is_directory=False)
+        self._open(
+            "--tensorboard-dir",
+            logging.tensorboard_dir,
+            lambda path: TensorBoardEvents(path, logging),
+            is_directory=True,
+        )
 
     def __exit__(self, raised: type[BaseException] | None = None, *details: object) -> None:
         for name, output in self._files.items():
@@ -105,6 +111,11 @@ class Reporter:
         if self._console is not None:
             self._console.step(report)
 
+    def pause(self, report: PauseReport) -> None:
+        self._for_each_file(lambda output: output.pause(report))
+        if self._console is not None:
+            self._console.pause(report)
+
     def skipped(self, iteration: int, origin: Origin) -> None:
         """Said at once: the job may not live until the next report."""
         if self._console is not None:
@@ -121,7 +132,7 @@ class Reporter:
             self._console.validation(report)
 
     def _open(
-        self, flag: str, path: str | None, is_directory: bool, opener: Callable[[Path], FileOutput] | None
+        self, flag: str, path: str | None, opener: Callable[[Path], FileOutput] | None, *, is_directory: bool
     ) -> None:
         if path is None:
             return

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 TENSORS = ("input", "weight", "output_grad", "weight_grad")
 LINKS = ("gradients", "weights", "tensor", "sequence", "pipeline")
 FIGURES = ("snr_db", "underflow", "saturation")
+PAUSES = MappingProxyType({"save-checkpoint": "save_ms", "evaluate": "evaluate_ms"})  # keys in the metrics file
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,35 @@ class GpuMemory:
     allocator_retries: int  # since the last report; each waited for the device and emptied the pools
 
 
+@dataclass(frozen=True)
+class Timing:
+    """One timer, over the ranks on which it ran."""
+
+    min_ms: float
+    max_ms: float
+    max_rank: int
+    by_rank: Mapping[int, float] = field(default_factory=dict)  # with --timing-log-option all
+
+
+@dataclass(frozen=True)
+class RankTime:
+    rank: int
+    host: str
+    compute_ms: float  # of a step, without the waits for other ranks
+    ratio: float  # to the median of its pipeline stage
+
+
+@dataclass(frozen=True)
+class Stragglers:
+    """--straggler-minmax-count ranks at each end, the most extreme first."""
+
+    slowest: tuple[RankTime, ...]
+    fastest: tuple[RankTime, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepReport:
-    """One logged interval. Loss, time, rates and traffic are means over its steps, and the two counts are sums."""
+    """One logged interval. Loss, time, throughput and traffic are means over its steps, and the two counts are sums."""
 
     iteration: int  # steps completed, so the first report says 1 or more
     consumed_samples: int
@@ -62,7 +90,7 @@ class StepReport:
     wire_bytes_by_link: Mapping[str, int] = field(default_factory=dict)  # sent in one step
     loss_scale: float = 1.0
     tflops_per_gpu: float | None = None  # shown with --log-throughput
-    utilisation: Mapping[str, float] = field(default_factory=dict)  # that rate over each dense peak of a known GPU
+    utilisation: Mapping[str, float] = field(default_factory=dict)  # that over each dense peak of a known GPU
     skipped_iterations: int = 0
     nan_iterations: int = 0
     origins: Mapping[int, Origin] = field(default_factory=dict)  # by skipped iteration
@@ -70,10 +98,27 @@ class StepReport:
     gpu_memory: GpuMemory | None = None
     # Of all ranks: "scales_repaired" under guarded scaling, "scales_clipped" under delayed scaling, or neither.
     stale_scales: Mapping[str, int] = field(default_factory=dict)
+    # "lm_loss" and "grad_norm" of each step up to `iteration`, NaN for one that was not run.
+    by_step: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # "grad_norm", "params_norm" and "max_attention_logit" of the last step, each by layer, if they were measured.
+    by_layer: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    params_norm: float | None = None  # with --log-params-norm
+    max_attention_logit: float | None = None
+    timers: Mapping[str, Timing] = field(default_factory=dict)
+    stragglers: Stragglers | None = None
 
     @property
     def wire_bytes(self) -> int:
         return sum(self.wire_bytes_by_link.values())
+
+
+@dataclass(frozen=True)
+class PauseReport:
+    """The time that training stood still after an iteration."""
+
+    iteration: int
+    timer: str  # one of PAUSES
+    timing: Timing
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,13 @@ from typing import Any
 
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.metrics.reports import StepReport, ValidationReport
-from megatron.fp8lm.metrics.scalars import system_scalars, training_scalars, validation_scalars
+from megatron.fp8lm.metrics.reports import PauseReport, StepReport, ValidationReport
+from megatron.fp8lm.metrics.tensorboard_events import (
+    system_scalars,
+    timer_scalars,
+    training_scalars,
+    validation_scalars,
+)
 
 CLOSING_SECONDS = 60.0  # how long the end of a run waits for uploads
 _MOST_WAITING = 10_000  # records
@@ -83,6 +88,10 @@ class WandbRun:
     def validation(self, report: ValidationReport) -> None:
         self._send(report, validation_scalars(report, self._options))
 
+    def pause(self, report: PauseReport) -> None:
+        if values := timer_scalars({report.timer: report.timing}, self._options):
+            self._send(report, values)
+
     def close(self, failed: bool = False) -> None:
         if self._closed:
             return
@@ -96,14 +105,15 @@ class WandbRun:
         if status:
             raise OSError(f"its client failed: see {self._log}")
 
-    def _send(self, report: StepReport | ValidationReport, values: dict[str, float]) -> None:
+    def _send(self, report: StepReport | PauseReport | ValidationReport, values: dict[str, float]) -> None:
         stuck = self._waiting.qsize() >= _MOST_WAITING
         if stuck or self._process.poll() is not None:
             self._closed = True
             self._kill()
             self._waiting.put(1)
             raise OSError(f"its client {'does not answer' if stuck else 'failed'}: see {self._log}")
-        self._waiting.put({"iteration": report.iteration, "consumed-samples": report.consumed_samples, **values})
+        samples = {} if isinstance(report, PauseReport) else {"consumed-samples": report.consumed_samples}
+        self._waiting.put({"iteration": report.iteration, **samples, **values})
 
     def _kill(self) -> None:
         self._process.kill()

@@ -19,8 +19,8 @@ from megatron.fp8lm.errors import UserError
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-def join_world(backend: str, timeout: timedelta) -> None:
-    """Make the default process group from torchrun's environment. Across nodes, this sets GLOO_SOCKET_IFNAME."""
+def launch_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """The job's key-value store from torchrun's environment, this process's rank, and the number of ranks."""
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     if missing:
         raise UserError(
@@ -29,6 +29,12 @@ def join_world(backend: str, timeout: timedelta) -> None:
         )
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
+    return store, rank, size
+
+
+def join_world(backend: str, timeout: timedelta) -> None:
+    """Make the default process group from torchrun's environment. Across nodes, this sets GLOO_SOCKET_IFNAME."""
+    store, rank, size = launch_store(timeout)
     if os.environ.get("LOCAL_WORLD_SIZE") != str(size):
         interface = interface_to_master(os.environ["MASTER_ADDR"], dist.PrefixStore("routes", store), rank, size)
         if interface is not None and not os.environ.get(GLOO_INTERFACE):

@@ -19,8 +19,10 @@ def main(argv: Sequence[str]) -> None:
     with StopConditions(config.checkpoint) as stop:  # it may fork, so it comes before anything can open CUDA
         from megatron.fp8lm.mcore_compat import import_core
         from megatron.fp8lm.sft.datasets import prepare
+        from megatron.fp8lm.sft.template_date import TemplateDate
 
-        prepared = prepare(config)
+        date = TemplateDate(config, config.data.chat_template_date)
+        prepared = prepare(config, date)
         config = parse_tuning(argv, world_size(), [len(rows) for rows in prepared.splits])
         config = replace(config, notices=(*config.notices, *prepared.notices))
         import_core()

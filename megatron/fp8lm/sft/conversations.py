@@ -1,19 +1,17 @@
-"""Alpaca, ShareGPT and `messages` records, as one kind of conversation.
-
-The fields by which other trainers' data says whether an answer is learnt.
-"""
+"""Alpaca, ShareGPT, `messages` and `prompt`/`completion` records, as one kind of conversation."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
 from megatron.fp8lm.data.json_values import TooDeep, find_surrogate, parse_json
 
-# OpenAI and Mistral; Axolotl; ms-swift; slime; and names that data sets give the same thing. True or 1 is learnt.
+# The fields by which other trainers' data says whether an answer is learnt: those of OpenAI and Mistral, Axolotl,
+# ms-swift and slime, and the names that data sets give the same thing. True or 1 is learnt.
 _LEARN = ("weight", "train", "training", "loss", "step_loss_mask", "loss_mask", "loss_weight", "trainable")
 MARKS = (*_LEARN, "masked", "mask")
 MASK_READING = (
@@ -41,7 +39,6 @@ def is_learned(answer: Mapping[str, Any]) -> bool:
 
 
 MAX_TURNS = 20_000
-_ALPACA_FIELDS = ("instruction", "input", "output", "history")
 _MESSAGE_KEYS = ("role", "content", "tool_calls")  # which a template gets from us alone
 _TEMPLATE_FIELDS = ("documents", "enable_thinking")  # as Transformers and verl hand them to a template
 _ROLES = MappingProxyType(
@@ -83,14 +80,7 @@ def conversation_of(fields: dict[str, Any]) -> Conversation:
     fields = {key: value for key, value in fields.items() if value is not None}
     ignored: set[str] = set()
     system = [Turn("system", text)] if (text := _text(fields, "system", "")) else []
-    if key := next((key for key in ("messages", "conversations") if key in fields), None):
-        turns = list(_turns(fields[key], key, ignored))
-    elif "instruction" in fields:
-        turns = list(_alpaca(fields))
-    else:
-        raise BadRecord(
-            f"no key 'messages', 'conversations' or 'instruction'; the record has {str(list(fields))[:200]}"
-        )
+    turns, read = _turns_of(fields, ignored)
     if system and turns and turns[0].role == "system" and system.pop().content != turns[0].content:
         raise BadRecord("'system' and the first turn give different system messages")
     while turns and not turns[-1].learned:
@@ -102,14 +92,33 @@ def conversation_of(fields: dict[str, Any]) -> Conversation:
     options = _parsed(fields.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")  # TRL's
     if not isinstance(options, dict):
         raise BadRecord("'chat_template_kwargs' must be a JSON object")
-    known = ("system", "tools", "chat_template_kwargs", *_TEMPLATE_FIELDS, *([key] if key else _ALPACA_FIELDS))
+    known = ("system", "tools", "chat_template_kwargs", *_TEMPLATE_FIELDS, *read)
     ignored.update(describe("a record", name) for name in _others(fields, *known))
+    messages = (turn for key in read if isinstance(fields.get(key), list) for turn in fields[key])
     return Conversation(
         (*system, *turns),
         _objects(fields.get("tools") or [], "'tools'"),
         {name: fields[name] for name in _TEMPLATE_FIELDS if name in fields} | _others(options),
         frozenset(ignored),
-        has_mask=key is not None and any(message.get("mask") is not None for message in fields[key]),
+        has_mask=any(isinstance(message, dict) and message.get("mask") is not None for message in messages),
+    )
+
+
+def _turns_of(fields: dict[str, Any], ignored: set[str]) -> tuple[list[Turn], tuple[str, ...]]:
+    """A record's turns, and the keys that its format reads."""
+    for key in ("messages", "conversations"):
+        if key in fields:
+            return list(_turns(fields[key], key, ignored)), (key,)
+    if "instruction" in fields:
+        is_dolly = "response" in fields and "output" not in fields
+        detail = "context" if is_dolly and "input" not in fields else "input"
+        answer = "response" if is_dolly else "output"
+        return list(_alpaca(fields, detail, answer)), ("instruction", detail, answer, "history")
+    if "prompt" in fields:
+        answer = "response" if "response" in fields and "completion" not in fields else "completion"
+        return _prompt_and_completion(fields, answer, ignored), ("prompt", answer)
+    raise BadRecord(
+        f"no key 'messages', 'conversations', 'instruction' or 'prompt'; the record has {str(list(fields))[:200]}"
     )
 
 
@@ -127,17 +136,32 @@ def _check_count(turns: int) -> None:
         raise BadRecord(f"it has {turns:,} turns, and the limit is {MAX_TURNS:,}")
 
 
-def _alpaca(fields: dict[str, Any]) -> Iterator[Turn]:
+def _alpaca(fields: dict[str, Any], detail_key: str, answer_key: str) -> Iterator[Turn]:
     history = fields.get("history", [])
     pairs = isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
     if not pairs or not all(isinstance(text, str) for pair in history for text in pair):
         raise BadRecord("'history' must be a list of [question, answer] pairs")
     _check_count(2 * len(history) + 2)
-    question = "\n\n".join(filter(str.strip, (_text(fields, "instruction"), _text(fields, "input", ""))))
-    for asked, answer in (*history, (question, _text(fields, "output"))):
+    question = "\n\n".join(filter(str.strip, (_text(fields, "instruction"), _text(fields, detail_key, ""))))
+    for asked, answer in (*history, (question, _text(fields, answer_key))):
         if not (asked.strip() and answer.strip()):
             raise BadRecord(f"an {'answer' if asked.strip() else 'instruction'} is empty")
         yield from (Turn("user", asked), Turn("assistant", answer, learned=True))
+
+
+def _prompt_and_completion(fields: dict[str, Any], answer_key: str, ignored: set[str]) -> list[Turn]:
+    """Each is a text or, as TRL also has it, a list of turns. Answers within the prompt are context."""
+
+    def turns_in(key: str, role: str) -> list[Turn]:
+        if isinstance(fields.get(key), list):
+            return list(_turns(fields[key], key, ignored))
+        if not (text := _text(fields, key)).strip():
+            raise BadRecord(f"{key!r} is empty")
+        return [Turn(role, text, learned=role == "assistant")]
+
+    turns = [replace(turn, learned=False) for turn in turns_in("prompt", "user")] + turns_in(answer_key, "assistant")
+    _check_count(len(turns))
+    return turns
 
 
 def _turns(messages: object, key: str, ignored: set[str]) -> Iterator[Turn]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,16 +18,17 @@ from megatron.fp8lm.data.input_files import Fault, expand_paths
 from megatron.fp8lm.data.records import JsonRecord, read_json_records
 from megatron.fp8lm.data.sources import SPLIT_NAMES
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
+from megatron.fp8lm.sft.conversations import MASK_READING, BadRecord, Conversation, conversation_of
 from megatron.fp8lm.sft.rows import Row, Rows, pack
 from megatron.fp8lm.sft.template import ChatTemplate, Example, with_template
-from megatron.fp8lm.sft.unused import UnusedFields
+from megatron.fp8lm.sft.template_date import SETTING, TemplateDate
 from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
 
 if TYPE_CHECKING:
     from megatron.fp8lm.data.datasets import Datasets
 
 _FAULTS_SHOWN = 10
+_MOST_NAMED = 30  # unused fields
 Records = list[tuple[bytes, list[Example]]]  # the hash of each record's conversation, and its examples
 
 
@@ -51,9 +53,11 @@ class Prepared:
         return Datasets(train, valid, test, digest.hexdigest())
 
 
-def prepare(config: RunConfig) -> Prepared:
+def prepare(config: RunConfig, date: TemplateDate | None = None) -> Prepared:
     data, length = config.data, config.model.seq_length
-    tokenizer, template_name = with_template(build_tokenizer(config.tokenizer), data.chat_template)
+    tokenizer, template_name = with_template(build_tokenizer(config.tokenizer), data.chat_template, date)
+    if day := tokenizer.settings.get(SETTING):
+        template_name += f", with the date {day}"
     reader = _Reader(config, ChatTemplate(tokenizer))
     if data.data_path:
         parts = _divide(reader.read(expand_paths(data.data_path, "--data-path")), data.split or "1")
@@ -150,3 +154,31 @@ class _Reader:
             counts = f"{self._truncated:,} truncated, {self._dropped:,} dropped"
             notices.append(f"examples longer than --seq-length {self._length}: {counts}")
         return notices + self._unused.notices()
+
+
+class UnusedFields:
+    """The fields of records that reach no token, so that each is named once."""
+
+    def __init__(self) -> None:
+        self._records: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+        self._more = self._saw_mask = False
+
+    def add(self, record: JsonRecord, conversation: Conversation, unwritten: Iterable[str]) -> None:
+        """`unwritten` are the fields that the template was given and made no use of."""
+        self._saw_mask |= conversation.has_mask
+        for name in sorted({*conversation.ignored, *unwritten}):
+            if name in self._first or len(self._first) < _MOST_NAMED:
+                self._first.setdefault(name, f"{record.path}:{record.line}")
+                self._records[name] += 1
+            else:
+                self._more = True
+
+    def notices(self) -> list[str]:
+        named = [
+            f"{name} in {count:,} record{'s' * (count > 1)} (first at {self._first[name]})"
+            for name, count in self._records.items()
+        ]
+        listed = "; ".join(named) + "; and more" * self._more
+        notices = [f"these fields have no effect, as neither the loss nor the chat template uses them: {listed}"]
+        return notices * bool(named) + [MASK_READING] * self._saw_mask

@@ -30,14 +30,16 @@ _DEFAULTS = MappingProxyType(
 _EPOCHS = 3
 _UNKNOWN_LENGTH = 10**12
 _FILES = Text("FILE")
+DATE = Flag("--chat-template-date", Text("YYYY-MM-DD"), "for a template that writes the date (the run's, or today)")
 _DATA = (
-    Flag("--data-path", _FILES, "Alpaca, ShareGPT or `messages` files, or quoted patterns", count="many"),
+    Flag("--data-path", _FILES, "files of conversations, or quoted patterns", count="many"),
     Flag("--split", Text("TRAIN,VALID,TEST"), "shares of the examples (98,2,0)"),
     Flag("--train-data-path", _FILES, "in place of --data-path and --split", count="many"),
     Flag("--valid-data-path", _FILES, count="many"),
     Flag("--test-data-path", _FILES, count="many"),
     Flag("--epochs", SIZE, f"the length of the run, unless --train-iters or --train-samples is given ({_EPOCHS})"),
     Flag("--chat-template", Text("plain|FILE"), "a Jinja template (the tokenizer's, or else plain)"),
+    DATE,
     Flag("--no-packing", None, "one example in a row", sets=("packing", False)),
     Flag("--long-examples", Choice(("truncate", "drop", "refuse")), "those over --seq-length (truncate)"),
     Flag("--skip-bad-records", None, "count malformed records and go on"),

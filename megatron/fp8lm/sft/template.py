@@ -1,7 +1,4 @@
-"""Conversations to tokens through a Jinja chat template, with a mark on each token of an answer.
-
-A template comes with a model, so it runs in Jinja's sandbox. An answer is what a turn adds to the prompt that
-inference would send for it, which needs no marks in the template.
+"""Conversations to tokens through a chat template, with a mark on each token of an answer.
 
 Rendering the conversation up to each answer would cost the square of its length. So in a long one each answer is
 rendered after only the opening and the answer before it, and the pieces are used if they add up to the whole.
@@ -11,22 +8,20 @@ from __future__ import annotations
 
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
-import jinja2
-import jinja2.meta
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.sft.boundaries import tokens_before
 from megatron.fp8lm.sft.conversations import BadRecord, Conversation, Turn, describe
+from megatron.fp8lm.sft.rendering import Renderer, to_json
+from megatron.fp8lm.sft.template_date import TemplateDate
 from megatron.fp8lm.tokenizer import Tokenizer
-from megatron.fp8lm.tokenizer.hugging_face import NAMED_TOKENS, read_template
+from megatron.fp8lm.tokenizer.hugging_face import read_template
 
 # For a model that has none: it needs no token that the vocabulary lacks.
 PLAIN = (
@@ -70,23 +65,7 @@ class _Piece(NamedTuple):
     start: int = 0  # of the answer
 
 
-class _Message(dict[str, Any]):
-    """A turn for the template, which notes the fields that are looked up."""
-
-    def __init__(self, fields: dict[str, Any], looked_up: set[str]) -> None:
-        super().__init__(fields)
-        self._looked_up = looked_up
-
-    def __getitem__(self, name: str) -> Any:
-        self._looked_up.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self._looked_up.add(name)
-        return super().get(name, default)
-
-
-def with_template(tokenizer: Tokenizer, choice: str | None) -> tuple[Tokenizer, str]:
+def with_template(tokenizer: Tokenizer, choice: str | None, date: TemplateDate | None = None) -> tuple[Tokenizer, str]:
     """The tokenizer with the template that --chat-template chooses, as checkpoints will carry it, and its name."""
     if choice is None and "chat_template" in tokenizer.settings:
         source, name = tokenizer.settings["chat_template"], "the tokenizer's chat template"
@@ -95,7 +74,7 @@ def with_template(tokenizer: Tokenizer, choice: str | None) -> tuple[Tokenizer, 
         source, name = (f"{{{{ {json.dumps(start)} }}}}" if start else "") + PLAIN, "the plain chat template"
     else:
         source, name = read_template(Path(str(choice))), f"the chat template in {choice}"
-    tokenizer = tokenizer.with_settings(chat_template=source)
+    tokenizer = (date or TemplateDate()).apply(tokenizer.with_settings(chat_template=source))
     generation = tokenizer.settings.get("generation_config", {})
     stops = tokenizer.stop_tokens()
     template = ChatTemplate(tokenizer)
@@ -112,36 +91,16 @@ def with_template(tokenizer: Tokenizer, choice: str | None) -> tuple[Tokenizer, 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, source = tokenizer, tokenizer.settings["chat_template"]
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        # Transformers' own marks around answers change no text.
-        source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", source)
-        source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", source)
-        names = {name: tokenizer.settings[name] for name in NAMED_TOKENS if name in tokenizer.settings}
-        names["eos_token"] = tokenizer.spelling(tokenizer.eod)
-        try:
-            self._template = environment.from_string(source, {**names, "raise_exception": _refuse})
-            reserved = {*names, *self._template.globals, "messages", "tools", "add_generation_prompt"}
-            self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source)) - reserved
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"line {error.lineno} of the chat template is not valid Jinja: {error.message}") from None
-        except (RecursionError, SyntaxError, MemoryError):  # of Jinja's parser, and of Python's on what it compiles to
-            raise UserError("the chat template is nested too deeply") from None
-        self._looked_up: set[str] = set()
-        self._knows_tools = "tool_calls" in source and re.search(r"\btools\b", source) is not None
-        used = (names["eos_token"], names.get("bos_token"))
-        self._markers = [token for token in tokenizer.special_tokens() if token in source or token in used]
+        self._tokenizer = tokenizer
+        self._renderer = Renderer(tokenizer)
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """What asks the model for the next answer."""
-        return self._tokenizer.encode_verbatim(self._render(conversation.turns, Conversation(()), asking=True))
+        return self._tokenizer.encode_verbatim(self._renderer.render(conversation.turns, Conversation(()), asking=True))
 
     def closing_tokens(self) -> set[int]:
         """The special token that ends an answer, if there is one."""
-        ids = self._tokenizer.encode_verbatim(self._render(_SAMPLE.turns, _SAMPLE, asking=False).rstrip())
+        ids = self._tokenizer.encode_verbatim(self._renderer.render(_SAMPLE.turns, _SAMPLE, asking=False).rstrip())
         return set(ids[-1:]) & set(self._tokenizer.special_tokens().values())
 
     def examples(self, conversation: Conversation) -> list[Example]:
@@ -150,8 +109,8 @@ class ChatTemplate:
 
     def encode(self, conversation: Conversation, length: int | None = None) -> Encoded:
         """`examples`, and what is left out of them. Work may stop once a prompt has more than `length` tokens."""
-        conversation = conversation if self._knows_tools else _tools_as_text(conversation)
-        self._looked_up.clear()
+        conversation = conversation if self._renderer.knows_tools else _tools_as_text(conversation)
+        self._renderer.looked_up.clear()
         texts, unmade = self._texts(conversation, length)
         unwritten = self._check_written(conversation, texts)
         return Encoded([self._mark(text) for text in texts], unmade, unwritten)
@@ -163,7 +122,7 @@ class ChatTemplate:
         counted = 0 if length and sum(map(len, runs)) > _FEW_ANSWERS else None
         for number, run in enumerate(runs):
             for at, piece in enumerate(run):
-                text, start = self._answered(turns[: piece.turn + 1], conversation)
+                text, start, _ = self._renderer.answered(turns[: piece.turn + 1], conversation)
                 answers = texts.pop().answers if texts and text.startswith(texts[-1].text) else []
                 answers.append(_Answer(piece.turn, start, len(text)))
                 texts.append(_Text(text, answers))
@@ -186,12 +145,13 @@ class ChatTemplate:
         runs = [[_Piece(learned[0])]]
         for previous, index in itertools.pairwise(learned):
             try:
-                before = self._render((*opening, turns[previous]), conversation, asking=False).rstrip()
-                text, start = self._answered((*opening, *turns[previous : index + 1]), conversation)
+                before = self._renderer.render((*opening, turns[previous]), conversation, asking=False).rstrip()
+                since = (*opening, *turns[previous : index + 1])
+                text, start, restored = self._renderer.answered(since, conversation)
             except BadRecord:  # perhaps for the turns that were left out
                 runs.append([_Piece(index)])
                 continue
-            if text.startswith(before):
+            if text.startswith(before) and not restored:
                 runs[-1].append(_Piece(index, text[len(before) :], start - len(before)))
             else:
                 runs.append([_Piece(index)])
@@ -206,47 +166,43 @@ class ChatTemplate:
             end = answers[-1].stop
             answers.append(_Answer(piece.turn, end + piece.start, end + len(piece.text)))
         text = "".join([first.text, *(piece.text for piece in pieces)])
-        whole = self._answered(conversation.turns[: pieces[-1].turn + 1], conversation)
-        return _Text(text, answers) if whole == (text, answers[-1].start) else None
+        whole = self._renderer.answered(conversation.turns[: pieces[-1].turn + 1], conversation)
+        return _Text(text, answers) if whole[:2] == (text, answers[-1].start) else None
 
     def _check_written(self, conversation: Conversation, texts: list[_Text]) -> set[str]:
         """Refuse a turn that is in none of the texts, and name the other fields that are in none."""
-        variables = {name: value for name, value in conversation.variables.items() if name in self._variables}
+        variables = {name: value for name, value in conversation.variables.items() if name in self._renderer.variables}
         unwritten = {describe("a record", name) for name in conversation.variables if name not in variables}
-        self._check_markers(_to_json([conversation.tools, variables]))
+        self._check_markers(to_json([conversation.tools, variables]))
         for turn, text, start, stop in _places(conversation.turns, texts):
-            self._check_markers(turn.content + _to_json(turn.calls))
-            if _find(turn.content, text, start, stop) < 0 and all(_find(turn.content, t.text) < 0 for t in texts):
-                raise BadRecord(f"the chat template leaves out or alters a turn of the role {turn.role!r}")
+            self._check_markers(turn.content + to_json(turn.calls))
+            for part in self._parts_to_write(turn):
+                if _find(part, text, start, stop) < 0 and all(_find(part, other.text) < 0 for other in texts):
+                    raise BadRecord(f"the chat template leaves out or alters a turn of the role {turn.role!r}")
             for name, value in turn.extra.items():
                 field = describe("a turn", name)
-                if name in self._looked_up:
-                    self._check_markers(_to_json(value))
+                if name in self._renderer.looked_up:
+                    self._check_markers(to_json(value))
                 if value in ("", [], {}) or field in unwritten:
                     continue
-                if name in self._looked_up:
+                if name in self._renderer.looked_up:
                     is_written = not isinstance(value, str) or _find(value, text, start, stop) >= 0
-                elif is_written := text.find(_to_json({name: value})[1:-1], start, stop) >= 0:  # the turn as JSON
-                    self._check_markers(_to_json(value))
+                elif is_written := text.find(to_json({name: value})[1:-1], start, stop) >= 0:  # the turn as JSON
+                    self._check_markers(to_json(value))
                 unwritten.update([] if is_written else [field])
         return unwritten
 
-    def _check_markers(self, written: str) -> None:
-        if marker := next((marker for marker in self._markers if marker in written), None):
-            raise BadRecord(f"the text holds {marker}, which the model would take for the start or end of a turn")
+    def _parts_to_write(self, turn: Turn) -> list[str]:
+        """A template may move an answer's reasoning tags, and drop the reasoning of one that is only context."""
+        if turn.role != "assistant" or not self._renderer.reasoning_tags:
+            return [turn.content]
+        opening, closing = self._renderer.reasoning_tags
+        thought, _, rest = turn.content.rpartition(closing)
+        return [thought.lstrip().removeprefix(opening), rest] if turn.learned else [rest]
 
-    def _answered(self, turns: Sequence[Turn], conversation: Conversation) -> tuple[str, int]:
-        """The prompt for the last turn followed by that answer, and where the answer starts."""
-        prompt = self._render(turns[:-1], conversation, asking=True)
-        text = self._render(turns, conversation, asking=False).rstrip()
-        start = len(prompt if text.startswith(prompt) else prompt.rstrip(" "))
-        if text.startswith(prompt[:start]) and 0 < start < len(text):
-            return text, start
-        if turns[0].role != "system" or len(turns) < 3:
-            raise BadRecord("the chat template's text for an answer does not continue the prompt for that answer")
-        # Some templates, such as Mistral's third, write the system message only into a question that has no answer yet.
-        text, start = self._answered(turns[1:], conversation)
-        return prompt + text[start:], len(prompt)
+    def _check_markers(self, written: str) -> None:
+        if marker := next((marker for marker in self._renderer.markers if marker in written), None):
+            raise BadRecord(f"the text holds {marker}, which the model would take for the start or end of a turn")
 
     def _mark(self, written: _Text) -> Example:
         """The text is encoded whole. A token that straddles the start of an answer belongs to the answer."""
@@ -259,30 +215,6 @@ class ChatTemplate:
         if not learned.any():
             raise BadRecord("its answer has no tokens")
         return Example(np.array(ids, dtype=np.int32), learned)
-
-    def _render(self, turns: Sequence[Turn], conversation: Conversation, *, asking: bool) -> str:
-        """Some turns, with the tools and the variables of `conversation`."""
-
-        def wrapped(functions: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-            return [{"type": "function", "function": function} for function in functions]
-
-        messages = []
-        for turn in turns:
-            message: dict[str, Any] = {"role": turn.role, "content": turn.content}
-            message = _Message({**message, **turn.extra}, self._looked_up) if turn.extra else message
-            messages.append(message)
-            if turn.calls:
-                message["tool_calls"] = wrapped(turn.calls)
-                for call, name in zip(message["tool_calls"], turn.ids, strict=False):
-                    call["id"] = name
-            elif turn.role == "tool" and turn.ids:
-                message["tool_call_id"] = turn.ids[0]
-        variables = {name: value for name, value in conversation.variables.items() if name in self._variables}
-        tools = wrapped(conversation.tools) or None
-        try:
-            return self._template.render(variables, messages=messages, tools=tools, add_generation_prompt=asking)
-        except Exception as error:  # a template's expressions raise whatever Python does
-            raise BadRecord(f"the chat template refuses it: {error}") from None
 
 
 def _places(turns: Sequence[Turn], texts: Sequence[_Text]) -> Iterator[tuple[Turn, str, int, int]]:
@@ -301,25 +233,16 @@ def _places(turns: Sequence[Turn], texts: Sequence[_Text]) -> Iterator[tuple[Tur
 def _tools_as_text(conversation: Conversation) -> Conversation:
     """For a template that has no place for tools: they join the system message, and calls are written as JSON."""
     turns = [
-        replace(turn, content="\n".join(filter(None, [turn.content, *map(_to_json, turn.calls)])), calls=())
+        replace(turn, content="\n".join(filter(None, [turn.content, *map(to_json, turn.calls)])), calls=())
         for turn in conversation.turns
     ]
     if conversation.tools:
         system = [turns.pop(0).content] if turns[0].role == "system" else []
-        turns.insert(0, Turn("system", "\n\n".join([*system, f"Tools: {_to_json(conversation.tools)}"])))
+        turns.insert(0, Turn("system", "\n\n".join([*system, f"Tools: {to_json(conversation.tools)}"])))
     return replace(conversation, turns=tuple(turns), tools=())
 
 
 def _find(written: str, text: str, start: int = 0, stop: int | None = None) -> int:
     """Where a template has put `written` in `text`, as it is or as JSON; -1 if nowhere."""
     at = text.find(written.strip(), start, stop)
-    return at if at >= 0 else text.find(_to_json(written)[1:-1].strip(), start, stop)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    return at if at >= 0 else text.find(to_json(written)[1:-1].strip(), start, stop)

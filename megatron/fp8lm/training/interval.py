@@ -7,7 +7,7 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from fp8 import gpus
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.metrics import StepReport
-from megatron.fp8lm.metrics.reports import GpuMemory
+from megatron.fp8lm.health.norms import layer_norms
+from megatron.fp8lm.metrics import Reporter, StepReport
+from megatron.fp8lm.metrics.reports import GpuMemory, PauseReport
 from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.training.trainer import StepResult, Trainer
 
@@ -59,8 +60,11 @@ class GpuMemoryGauge:
 
 
 class Interval:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._meters = trainer, trainer.topology.meters()
+    def __init__(self, trainer: Trainer, reporter: Reporter | None = None) -> None:
+        """`reporter` is told how long each timed pause took."""
+        self._trainer = trainer
+        self._reporter = reporter
+        self._meters = trainer.topology.meters()
         device = trainer.topology.device
         self._gpu = gpus.from_device_name(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
         self._gauge = GpuMemoryGauge(device, trainer.topology.control) if device.type == "cuda" else None
@@ -74,11 +78,17 @@ class Interval:
             meter.sent = 0
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Validation and saving count towards neither the time nor the traffic of a step."""
-        self._trainer.optimizer.finish_weights()
-        sent, since = [meter.sent for meter in self._meters.values()], time.perf_counter()
-        yield
+    def paused(self, timer: str | None = None) -> Iterator[None]:
+        """Validation and saving count towards neither the time nor the traffic of a step. Collective with a `timer`."""
+        trainer = self._trainer
+        trainer.optimizer.finish_weights()
+        sent = [meter.sent for meter in self._meters.values()]
+        since = time.perf_counter()
+        with contextlib.nullcontext() if timer is None else trainer.timers.range(timer):
+            yield
+        if timer is not None and self._reporter is not None and trainer.config.logging.timing_log_level:
+            timing = trainer.timers.across_ranks(1000 * (time.perf_counter() - since))
+            self._reporter.pause(PauseReport(trainer.iteration, timer, timing))
         self._started += time.perf_counter() - since
         for meter, count in zip(self._meters.values(), sent, strict=True):
             meter.sent = count
@@ -92,6 +102,22 @@ class Interval:
         dist.all_reduce(total, group=trainer.topology.control)
         before, self._stale_so_far = self._stale_so_far, int(total)
         return {"scales_repaired" if trainer.recipe.scaling == "guarded" else "scales_clipped": int(total) - before}
+
+    def _by_step(self) -> dict[str, list[float]]:
+        """So that the report can name the exact step of a spike. A record of one step needs none."""
+        results = {result.iteration: result for result in self.results}
+        steps = [results.get(iteration) for iteration in range(min(results), self._trainer.iteration + 1)]
+        losses = [math.nan if step is None else step.loss for step in steps]
+        norms = [math.nan if step is None else step.grad_norm for step in steps]
+        return {"lm_loss": losses, "grad_norm": norms} if len(steps) > 1 else {}
+
+    def _by_layer(self) -> dict[str, Mapping[str, float]]:
+        """Collective. Gradients are read where the last step left them."""
+        trainer, last = self._trainer, self.results[-1]
+        figures: dict[str, Mapping[str, float]] = {}
+        if trainer.config.logging.log_params_norm or last.health is not None:
+            figures.update(layer_norms(trainer.model, trainer.topology, last.grad_norm))
+        return figures
 
     def report(self) -> StepReport:
         """Collective. Traffic is what all ranks sent together, and memory the most on any rank."""
@@ -107,6 +133,9 @@ class Interval:
         flops = flops_per_token(config.model, trainer.tokenizer.vocab_size) * tokens_per_s
         tflops = flops / config.parallel.world_size / 1e12
         numbered = enumerate(results, trainer.iteration - len(results) + 1)
+        by_step, by_layer = self._by_step(), self._by_layer()
+        timers, stragglers = trainer.timers.report(len(results))
+        logits = by_layer.get("max_attention_logit")
         self._restart()
         return StepReport(
             iteration=trainer.iteration,
@@ -128,4 +157,10 @@ class Interval:
             health=results[-1].health,
             stale_scales=self._stale_scales(),
             gpu_memory=None if self._gauge is None else self._gauge.read(),
+            by_step=by_step,
+            by_layer=by_layer,
+            params_norm=math.hypot(*by_layer["params_norm"].values()) if config.logging.log_params_norm else None,
+            max_attention_logit=max(logits.values()) if logits else None,
+            timers=timers,
+            stragglers=stragglers,
         )

@@ -23,6 +23,7 @@ from megatron.fp8lm.training.process import (
     check_devices,
     collect_garbage,
     hardware_queue_notices,
+    nvtx_notices,
     process_settings,
 )
 from megatron.fp8lm.training.summary import summarize
@@ -55,7 +56,8 @@ def run(config: RunConfig, tokenizer: Tokenizer, stop: StopConditions, datasets:
     """Without `datasets`, they are built from the token files that `config` names."""
     with process_settings(config.training), join(config) as topology, contextlib.ExitStack() as stack:
         reporter = stack.enter_context(Reporter(config, is_writer=topology.rank == 0))
-        for notice in [*stop.notices, *hardware_queue_notices(config, topology.device)]:
+        device = topology.device
+        for notice in [*stop.notices, *hardware_queue_notices(config, device), *nvtx_notices(config, device)]:
             reporter.message(notice)
         checkpoints = stack.enter_context(Checkpointer(config, topology, tokenizer, reporter.message))
         recipe, _ = resolve_recipe(config, topology.device)
@@ -100,7 +102,7 @@ def train(
 ) -> bool:
     """Step until the last iteration, and return True, or until something asks the run to stop."""
     config, topology, training = trainer.config, trainer.topology, trainer.config.training
-    interval, saving, end = Interval(trainer), config.checkpoint, trainer.last_iteration
+    interval, saving, end = Interval(trainer, reporter), config.checkpoint, trainer.last_iteration
     unsaved = False  # whether any step was applied since the last save
     with (
         open_batches(trainer, datasets.train, trainer.consumed_samples) as stream,
@@ -121,13 +123,13 @@ def train(
             # Saving the same weights again would only push older checkpoints, the way back, out of those kept.
             due = unsaved and saving.save_interval is not None and iteration % saving.save_interval == 0
             if last or (due and saving.save is not None):
-                with interval.paused(), stop.saving():
+                with interval.paused("save-checkpoint" if saving.save else None), stop.saving():
                     _judge_and_save(trainer, datasets, checkpoints, result.samples, last=last)
                 unsaved = False
                 _end_if_diverged(trainer, reporter, checkpoints)
             validating = iteration % training.eval_interval == 0 and iteration < end and not stop.is_urgent
             if validating:
-                with interval.paused():
+                with interval.paused("evaluate" if training.eval_iters else None):
                     _validate(trainer, datasets.valid, reporter)
             checkpoints.poll()
             collect_garbage(training, iteration, validating)

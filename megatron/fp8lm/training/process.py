@@ -54,6 +54,12 @@ def hardware_queue_notices(config: RunConfig, device: torch.device) -> list[str]
     ]
 
 
+def nvtx_notices(config: RunConfig, device: torch.device) -> list[str]:
+    if config.training.nvtx_ranges and device.type != "cuda":
+        return ["--nvtx-ranges has no effect without a GPU. The trace that --profile writes has the same ranges."]
+    return []
+
+
 def collect_garbage(training: TrainingConfig, iteration: int, validated: bool) -> None:
     interval = training.manual_gc_interval
     if training.manual_gc and (validated or (interval and iteration % interval == 0)):

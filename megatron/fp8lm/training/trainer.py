@@ -31,6 +31,7 @@ from megatron.fp8lm.tokenizer import Tokenizer
 from megatron.fp8lm.training.divergence import DivergenceWatch
 from megatron.fp8lm.training.loss_scale import LossScale
 from megatron.fp8lm.training.optimizer import build_optimizer
+from megatron.fp8lm.training.timers import Timers
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class StepResult:
     hopeless: bool  # skipped, and not for a loss scale that can still fall
     health: Health | None = None  # every --health-interval steps
     origin: Origin | None = None  # of a skipped step's fault
+    iteration: int = 0  # that it completed
 
 
 def resolve_recipe(config: RunConfig, device: hardware.Target) -> tuple[Recipe, list[str]]:
@@ -86,8 +88,10 @@ class Trainer:
         self.loss_scale = LossScale(config.precision)
         self.watch = DivergenceWatch(config.training, tokenizer.vocab_size)
         self._monitor = Monitor(config, self.model, self.optimizer, topology)
+        self.timers = Timers(config, topology)
 
         core = self.model.core
+        core.timers = self.timers if self.timers.is_on else None
         core.no_sync_func = self.optimizer.no_sync
         core.grad_scale_func = lambda loss: loss * self.loss_scale.value
         channel = channel_over(topology.pipeline, self.recipe.pipeline_link)
@@ -130,7 +134,8 @@ class Trainer:
     ) -> tuple[torch.Tensor, Callable[..., Any] | None]:
         if not self._reads_data(chunk):
             return self._monitor.watch_ends(chunk, chunk(None)), None
-        batch = next(batches)
+        with self.timers.span("batch-generator"):
+            batch = next(batches)
         fields = (batch.tokens, batch.labels, batch.loss_mask)
         tokens, labels, mask = (field.to(self.topology.device, non_blocking=True) for field in fields)
         packing = None if batch.positions is None else Packing.of(batch.positions, self.topology.device)
@@ -178,19 +183,22 @@ class Trainer:
         # Dropout depends on the seed and the step alone, so a resumed run needs no generator state.
         torch.manual_seed(Noise.keyed(optimizer.clock.seed, self.iteration, topology.pp_rank, topology.dp_rank).key)
         totals = self._run_schedule(batches, samples, forward_only=False)
-        self._copies.sum_gradients()
-        optimizer.finish_gradients()
-        topology.sum_over_job(totals)
+        with self.timers.span("all-grads-sync"):
+            self._copies.sum_gradients()
+            optimizer.finish_gradients()
+        with self.timers.span("loss-all-reduce"):
+            topology.sum_over_job(totals)
         if config.training.empty_unused_memory_level >= 1:
             torch.cuda.empty_cache()
 
         tokens = totals[1].clamp_min(1)
         per_token = (topology.dp_size / tokens).float() if config.training.calculate_per_token_loss else 1.0
-        optimizer.step(
-            max_norm=config.optimizer.clip_grad,
-            multiplier=per_token / self.loss_scale.value,
-            wait=not config.parallel.overlap_param_gather,
-        )
+        with self.timers.span("optimizer"):
+            optimizer.step(
+                max_norm=config.optimizer.clip_grad,
+                multiplier=per_token / self.loss_scale.value,
+                wait=not config.parallel.overlap_param_gather,
+            )
         optimizer.zero_grad()
         if config.training.empty_unused_memory_level >= 2:
             torch.cuda.empty_cache()
@@ -199,9 +207,10 @@ class Trainer:
     def train_step(self, batches: Iterator[Batch] | None) -> StepResult:
         """One step. If a gradient is not finite on any rank, all skip it: only the data moves on."""
         samples = self.config.training.batches.size_at(self.consumed_samples)
-        with self._monitor.observing(self.iteration + 1):
+        with self._monitor.observing(self.iteration + 1), self.timers.step(self.iteration):
             launched = self.launch_step(batches, samples)
         loss, grad_norm = launched.tolist()  # the step's one wait for the device
+        self.timers.read()
         skipped = not grad_norm < float("inf")
         hopeless = skipped and not self.loss_scale.can_fall
         self.loss_scale.update(skipped)
@@ -210,7 +219,7 @@ class Trainer:
         self.iteration += 1
         self.watch.observe_step(self.iteration, self.consumed_samples, loss, skipped=skipped, hopeless=hopeless)
         self.consumed_samples += samples
-        return StepResult(loss, grad_norm, skipped, samples, hopeless, *self._monitor.findings(skipped))
+        return StepResult(loss, grad_norm, skipped, samples, hopeless, *self._monitor.findings(skipped), self.iteration)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch] | None) -> float:

@@ -42,11 +42,16 @@ def test_it_reads_what_a_run_writes(tmp_path):
     assert list(record["health"].values[-6:]) == pytest.approx([30, 0.02, 0, 31.5, 1e-4, 0])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["\r\n", "\r", "\n \n\n"])
 def test_messy_files_read_like_clean_ones(read, encoding, ending):
     lines = step(1), step(2), valid(2), ""
     assert read(*lines, encoding=encoding, ending=ending) == read(*lines)
+
+
+def test_a_file_in_another_encoding_is_refused(read):
+    with pytest.raises(UserError, match="holds no logged step"):
+        read(step(1), step(2), encoding="utf-16")
 
 
 def test_a_file_cut_at_any_byte_keeps_its_whole_records(read):

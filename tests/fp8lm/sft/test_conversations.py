@@ -50,6 +50,8 @@ def marked(tokenizer, record, template=None):
         },
         {"conversations": [{"from": SHAREGPT[m["role"]], "value": m["content"]} for m in MESSAGES], "tools": "[]"},
         {"system": "S", "history": [["Q1", "A1"]], "instruction": "Q2", "input": "I", "output": "A2 é"},
+        {"system": "S", "history": [["Q1", "A1"]], "instruction": "Q2", "context": "I", "response": "A2 é"},
+        {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]},
     ],
 )
 def test_every_format_gives_one_text_with_a_loss_on_the_answers_alone(tokenizer, record):
@@ -129,11 +131,58 @@ def test_a_template_gets_the_ids_of_calls(tokenizer):
     assert marked(tokenizer, {"messages": messages}, template) == ["Q1;[x1;]2x1;[A1;]"]
 
 
+@pytest.mark.parametrize("answer", ["completion", "response"])
+def test_a_prompt_is_context_and_its_completion_is_learnt(tokenizer, answer):
+    assert conversation_of({"prompt": "Q", answer: "A"}) == conversation_of({"instruction": "Q", "output": "A"})
+    assert not conversation_of({"prompt": "Q", answer: "A"}).ignored
+    (text,) = marked(tokenizer, {"prompt": MESSAGES[:4], answer: "A2"})
+    assert text.endswith("[A2<|end|>]") and "A1" in text and text.count("[") == 1
+
+
 def test_a_template_whose_prompt_no_answer_continues_can_generate_and_not_tune(tokenizer):
-    thinking = tokenizer.with_settings(chat_template=CHAT + "{{ '<think>' if add_generation_prompt }}")
-    assert ChatTemplate(thinking).closing_tokens() == {258}
+    prefilled = tokenizer.with_settings(chat_template=CHAT + "{{ 'Sure, ' if add_generation_prompt }}")
+    assert ChatTemplate(prefilled).closing_tokens() == {258}
     with pytest.raises(UserError, match="--chat-template picks another"):
-        with_template(thinking, None)
+        with_template(prefilled, None)
+
+
+def reasoning_template(in_prompt):
+    """It cuts the reasoning from finished turns."""
+    return (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content.split('</think>')[-1] | trim }};{% endfor %}"
+        f"{{{{ 'a:' + {json.dumps(in_prompt)} if add_generation_prompt }}}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("in_prompt", "answer", "expected"),
+    [
+        ("<think>\n", {"content": "<think>\nR\n</think>\n\nA"}, "<think>\n[R\n</think>\n\nA;]"),
+        ("<think>\n", {"content": "<think>R</think>A"}, "<think>\n[R</think>A;]"),
+        ("<think>\n", {"content": "R</think>A"}, "<think>\n[R</think>A;]"),
+        ("<think>\n", {"content": "A", "reasoning_content": "R"}, "<think>\n[R\n</think>\n\nA;]"),
+        ("<think>\n", {"content": "<b>"}, "<think>\n[\n</think>\n\n<b>;]"),
+        ("", {"content": "<think>R</think>A"}, "[<think>R</think>A;]"),
+        ("<think></think>", {"content": "A"}, "<think></think>[A;]"),
+    ],
+)
+def test_reasoning_is_learnt_as_the_model_would_write_it_after_its_prompt(tokenizer, in_prompt, answer, expected):
+    record = {"messages": [MESSAGES[1], {"role": "assistant", **answer}]}
+    assert marked(tokenizer, record, reasoning_template(in_prompt)) == [f"u:Q1;a:{expected}"]
+    template = ChatTemplate(tokenizer.with_settings(chat_template=reasoning_template(in_prompt)))
+    assert not template.encode(conversation_of(record)).unwritten
+
+
+@pytest.mark.parametrize("count", [2, 12])
+def test_each_reasoned_answer_follows_earlier_answers_without_their_reasoning(tokenizer, count):
+    answers = [{"role": "assistant", "content": f"<think>R{n}</think>A{n}", "weight": n > 0} for n in range(count)]
+    record = {"messages": [turn for answer in answers for turn in (MESSAGES[1], answer)]}
+    assert marked(tokenizer, record, reasoning_template("<think>")) == [
+        "".join(f"u:Q1;a:A{earlier};" for earlier in range(n)) + f"u:Q1;a:<think>[R{n}</think>A{n};]"
+        for n in range(1, count)
+    ]
+    with pytest.raises(BadRecord, match="has closed the reasoning"):
+        marked(tokenizer, record, reasoning_template("</think>"))
 
 
 def test_an_answer_of_weight_zero_is_context(tokenizer):
@@ -159,6 +208,8 @@ def test_the_token_that_ends_an_answer_also_ends_generation(tokenizer):
     [
         ({"text": "x"}, CHAT, "no key 'messages'"),
         ({"instruction": "Q"}, CHAT, "no key 'output'"),
+        ({"prompt": "Q", "chosen": "A"}, CHAT, "no key 'completion'"),
+        ({"prompt": "Q", "completion": " "}, CHAT, "'completion' is empty"),
         ({"instruction": "Q", "output": 4}, CHAT, "'output' must be a string"),
         ({"instruction": "Q", "output": " "}, CHAT, "answer is empty"),
         ({"instruction": "Q<|end|>", "output": "A"}, CHAT, "holds <\\|end"),

@@ -4,8 +4,8 @@ import pytest
 
 from megatron.fp8lm.data.records import JsonRecord
 from megatron.fp8lm.sft.conversations import BadRecord, conversation_of
+from megatron.fp8lm.sft.datasets import UnusedFields
 from megatron.fp8lm.sft.template import ChatTemplate
-from megatron.fp8lm.sft.unused import UnusedFields
 from tests.fp8lm.published import CHAT
 from tests.fp8lm.sft.test_conversations import marked
 

@@ -101,15 +101,15 @@ HINTS = (
     *listed("""
         --log-batch-size-to-tensorboard --log-device-memory-used --log-energy --log-learning-rate-to-tensorboard
         --log-max-attention-logit --log-memory-interval= --log-memory-to-tensorboard --log-num-zeros-in-grad
-        --log-params-norm --log-progress --log-straggler --log-timers-to-tensorboard --log-world-size-to-tensorboard
+        --log-progress --log-world-size-to-tensorboard
         --no-log-learnig-rate-to-tensorboard --no-log-loss-scale-to-tensorboard --disable-log-loss-scale-to-tensorboard
-        --logging-level= --tensorboard-queue-size= --tensor-metrics=... --timing-log-level= --timing-log-option=
+        --logging-level= --tensorboard-queue-size= --tensor-metrics=...
         --no-barrier-with-level-1-timing --disable-straggler-on-startup --straggler-ctrlr-port=
-        --straggler-minmax-count= --no-one-logger --one-logger-async --one-logger-project= --one-logger-run-name=
+        --no-one-logger --one-logger-async --one-logger-project= --one-logger-run-name=
         --app-tag-run-name= --app-tag-run-version= --otel-enabled --otel-service-name= --otel-span-groups=
         --wandb-run-id= --config-logger-dir= --dump-param-to-param-group-map= --pytorch-profiler-collect-callstack
         --pytorch-profiler-collect-chakra --pytorch-profiler-collect-shapes --record-memory-history --record-shapes
-        --memory-snapshot-path= --nvtx-ranges --disable-flight-recorder-dump-on-timeout
+        --memory-snapshot-path= --disable-flight-recorder-dump-on-timeout
         --disable-flight-recorder-extra-dump-on-exec --disable-flight-recorder-include-only-active
         --flight-recorder-dump-path= --flight-recorder-include-stack-trace --flight-recorder-trace-buffer-size=
         --no-flight-recorder-dump-on-timeout --no-flight-recorder-extra-dump-on-exec

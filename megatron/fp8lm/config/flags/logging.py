@@ -1,6 +1,7 @@
 """Flags for logs, metrics and profiles."""
 
 from megatron.fp8lm.config.flags.definition import COUNT, DIRECTORY, NAME, PATH, SIZE, Flag
+from megatron.fp8lm.config.values import Choice, Integer
 
 LOGGING = (
     Flag("--log-interval", SIZE, "(100)"),
@@ -17,10 +18,17 @@ LOGGING = (
         "skip a non-finite step without naming the tensor",
         sets=("check_for_nan_in_loss_and_grad", False),
     ),
+    Flag("--log-params-norm", None, "log the weights' norm, and each layer's weight and gradient norms"),
+    Flag("--timing-log-level", Integer(0, 2), "1 times a step's phases and saves; 2 also its passes and links (0)"),
+    Flag("--timing-log-option", Choice(("max", "minmax", "all")), "which ranks' times are shown (minmax)"),
+    Flag("--log-timers-to-tensorboard", None, "and to Weights & Biases"),
+    Flag("--log-straggler", None, "name the slowest and the fastest rank, by their own computation"),
+    Flag("--straggler-minmax-count", SIZE, "ranks to name at each end (1)"),
     Flag("--wandb-project", NAME, "log to this Weights & Biases project"),
     Flag("--wandb-exp-name", NAME, "the run's name there"),
     Flag("--wandb-entity", NAME, "the team or user that owns the project"),
     Flag("--wandb-save-dir", DIRECTORY, "for its local files (wandb, under --save)"),
+    Flag("--nvtx-ranges", None, "name the parts of every step for Nsight Systems, also without --profile"),
     Flag("--profile", None, "mark a range of steps for Nsight Systems; on a CPU, write a trace"),
     Flag("--profile-step-start", COUNT, "(10)"),
     Flag("--profile-step-end", SIZE, "(12)"),

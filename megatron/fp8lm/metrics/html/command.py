@@ -12,6 +12,7 @@ from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.metrics.html import summary
 from megatron.fp8lm.metrics.html.page import render
 from megatron.fp8lm.metrics.html.runs import Run, batches_differ
+from megatron.fp8lm.metrics.html.spikes import find_spikes
 from megatron.fp8lm.metrics.metrics_reader import read_metrics
 from megatron.fp8lm.overwriting import refuse_overwriting
 
@@ -90,5 +91,5 @@ def main(argv: Sequence[str]) -> None:
         args.output.write_bytes(page)
     except OSError as error:
         raise UserError(f"--output {args.output} cannot be written: {error.strerror or error}") from None
-    lines = [f"{run.name}: {note}" for run in runs for note in summary.notes(run)]
+    lines = [f"{run.name}: {note}" for run in runs for note in (*summary.notes(run), *find_spikes(run.metrics)[0])]
     print("\n".join([*lines, f"wrote {args.output}"]).encode(errors="replace").decode())

@@ -66,7 +66,7 @@ def level(figure: str, values: np.ndarray) -> np.ndarray:
     return 1 + np.round((LEVELS - 1) * share.clip(0, 1))
 
 
-def _png(cells: np.ndarray) -> bytes:
+def png(cells: np.ndarray) -> bytes:
     stops, colours = [stop for stop, _ in RAMP], np.array([list(bytes.fromhex(colour)) for _, colour in RAMP])
     palette = np.stack([np.interp(range(LEVELS + 1), stops, channel) for channel in colours.T], 1).astype(np.uint8)
     chunks = {
@@ -80,10 +80,11 @@ def _png(cells: np.ndarray) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-def _short(module: str) -> str:
+def short_name(module: str) -> str:
     layer = re.sub(r"^decoder\.layers\.(\d+)(?:\.\w+\.linear_(\w+))?$", r"layer \1 \2", module).strip()
     return (
         layer.removeprefix("embedding.")
+        .replace("decoder.final_layernorm", "final norm")
         .replace("word_embeddings", "embedding")
         .replace("_embedding", "")
         .replace("_", " ")
@@ -93,6 +94,13 @@ def _short(module: str) -> str:
 def _forward_order(module: str) -> int:
     number = re.match(r"decoder\.layers\.(\d{1,9})", module)
     return int(number[1]) if number else -1 if module.startswith("embedding.") else 10**9
+
+
+def row_layout(rows: list[str]) -> tuple[list[tuple[float, str]], int]:
+    """Labels for as many rows as have room, each with how far down it is in per cent, and the height in pixels."""
+    pixels = min(_ROW_PIXELS * len(rows), max(len(rows), _MOST_PIXELS // len(rows) * len(rows)))
+    every = 1 if pixels >= 12 * len(rows) else -(-len(rows) // _MOST_LABELS)
+    return [(round(100 * (i + 0.5) / len(rows), 2), rows[i]) for i in range(0, len(rows), every)], pixels
 
 
 def _panel(title: str, row_of: list[str], rows: list[str], values: np.ndarray, starts: np.ndarray) -> Panel:
@@ -106,15 +114,12 @@ def _panel(title: str, row_of: list[str], rows: list[str], values: np.ndarray, s
         grid = np.zeros((len(rows), len(starts)))
         np.fmax.at(grid, index, np.fmax.reduceat(level(figure, values[:, :, number]), starts, axis=1))
         cells[figure] = grid.astype(np.uint8)
-    pixels = min(_ROW_PIXELS * len(rows), max(len(rows), _MOST_PIXELS // len(rows) * len(rows)))
-    every = 1 if pixels >= 12 * len(rows) else -(-len(rows) // _MOST_LABELS)
     return Panel(
         title,
         rows,
-        [(round(100 * (i + 0.5) / len(rows), 2), rows[i]) for i in range(0, len(rows), every)],
-        pixels,
+        *row_layout(rows),
         {figure: base64.b64encode(grid.tobytes()).decode() for figure, grid in cells.items()},
-        {figure: base64.b64encode(_png(grid)).decode() for figure, grid in cells.items()},
+        {figure: base64.b64encode(png(grid)).decode() for figure, grid in cells.items()},
     )
 
 
@@ -127,7 +132,7 @@ def _extremes(part: str, modules: list[str], iterations: list[int], values: np.n
             continue
         place, step = np.unravel_index(np.nanargmax(bad), bad.shape)
         value = float(values[place, step, number])
-        where = f"{_short(modules[place])} at {iterations[step]:,}".strip() if value or figure == "snr_db" else ""
+        where = f"{short_name(modules[place])} at {iterations[step]:,}".strip() if value or figure == "snr_db" else ""
         found.append(
             Extreme(units.health(figure, value), where, bad[place, step] > badness(figure, limit(part, figure)))
         )
@@ -151,7 +156,7 @@ def health_map(metrics: Metrics) -> HealthMap | None:
     starts = np.arange(0, len(iterations), -(-len(iterations) // MOST_COLUMNS))
     covered = [part.tolist() for part in np.split(np.array(iterations), starts[1:])]
     modules = list(dict.fromkeys(module for module, _ in places if module))
-    row_of = {module: _short(module if len(modules) <= _MOST_MODULES else layer_of(module)) for module in modules}
+    row_of = {module: short_name(module if len(modules) <= _MOST_MODULES else layer_of(module)) for module in modules}
     rows, panels, extremes = list(dict.fromkeys(row_of.values())), [], {}
     for tensor, words in WORDS.items():
         if own := [number_of[module, tensor] for module in modules if (module, tensor) in number_of]:
@@ -162,5 +167,5 @@ def health_map(metrics: Metrics) -> HealthMap | None:
         panels.append(_panel("Links", links, links, values[[number_of["", link] for link in links]], starts))
     for link in links:
         extremes[f"{link.capitalize()} link"] = _extremes(link, [""], iterations, values[[number_of["", link]]])
-    columns = [f"{part[0]:,}" + (f" to {part[-1]:,}" if len(part) > 1 else "") for part in covered]
+    columns = [units.iterations(part) for part in covered]
     return HealthMap(columns, (f"{iterations[0]:,}", f"{iterations[-1]:,}"), panels, extremes)

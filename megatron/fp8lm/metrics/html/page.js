@@ -58,15 +58,20 @@ function cellText(level, figure) {
   return `${percent}%${sound === 1 ? " or less" : sound || percent === 100 ? "" : " or more"}`;
 }
 
+function layerText(level, { low, high, levels }) {
+  return level ? `about ${Number((low * (high / low) ** ((level - 1) / (levels - 1))).toPrecision(3))}` : "not measured";
+}
+
 for (const image of document.querySelectorAll(".cells img")) {
   const rows = JSON.parse(image.closest("figure").dataset.rows);
-  const columns = JSON.parse(image.closest("article").dataset.columns);
+  const columns = JSON.parse(image.closest("[data-columns]").dataset.columns);
   const cells = atob(image.dataset.cells);
   const index = (share, list) => Math.max(0, Math.min(list.length - 1, Math.floor(share * list.length)));
   follow(image, (event) => {
     const row = index(event.offsetY / image.height, rows);
     const column = index(event.offsetX / image.width, columns);
-    const text = cellText(cells.charCodeAt(row * columns.length + column), image.className);
+    const level = cells.charCodeAt(row * columns.length + column);
+    const text = image.dataset.low ? layerText(level, image.dataset) : cellText(level, image.className);
     return [[`${rows[row]}, iteration ${columns[column]}`], [text]];
   });
 }

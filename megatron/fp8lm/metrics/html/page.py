@@ -10,7 +10,7 @@ from importlib import resources
 import jinja2
 import numpy as np
 
-from megatron.fp8lm.metrics.html import chart, health_map, summary, units
+from megatron.fp8lm.metrics.html import chart, health_map, layer_map, spikes, summary, units
 from megatron.fp8lm.metrics.html.runs import Curve, Run, training_gap, validation_gap
 
 
@@ -25,6 +25,10 @@ def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
         curves = each(lambda run: run.logged(key)).items()
         return {n: (x, y / divisor) for n, (x, y) in curves if any(key in step for step in runs[n].metrics.steps)}
 
+    def measured(key: str) -> dict[int, Curve]:
+        """Without the steps that did not measure it."""
+        return {n: (x[np.isfinite(y)], y[np.isfinite(y)]) for n, (x, y) in logged(key).items()}
+
     def gaps(gap: Callable[[Run, Run], Curve]) -> dict[int, Curve]:
         return {number: gap(run, baseline) for number, run in enumerate(runs) if run is not baseline}
 
@@ -38,6 +42,8 @@ def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
             chart.draw("Validation loss above the baseline", "%", gaps(validation_gap), end, is_gap=True),
             chart.draw("Gradient norm", "", logged("grad_norm"), end, with_zero=True),
             chart.draw("Learning rate", "", logged("learning_rate"), end, with_zero=True),
+            chart.draw("Weight norm", "", measured("params_norm"), end),
+            chart.draw("Largest attention logit", "", measured("max_attention_logit"), end, with_zero=True),
         ],
         "Throughput and memory": [
             chart.draw("Throughput", "tokens/s", logged("tokens_per_s"), end, with_zero=True),
@@ -68,6 +74,9 @@ def render(runs: Sequence[Run], baseline: Run, title: str) -> str:
             frame=chart,
             maps=[health_map.health_map(run.metrics) for run in runs],
             scale=health_map,
+            layer_maps=[layer_map.layer_maps(run.metrics) for run in runs],
+            spikes=[spikes.find_spikes(run.metrics) for run in runs],
+            units=units,
             style=_asset("page.css"),
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -1,15 +1,17 @@
-"""The page's tables: each run's headline figures, its traffic, its skipped steps and what its file was like."""
+"""The page's tables: each run's headline figures, timers, traffic and skipped steps, and notes on its file."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from megatron.fp8lm.metrics.html import units
 from megatron.fp8lm.metrics.html.runs import Curve, Run, Values, column, training_gap, validation_gap
+from megatron.fp8lm.metrics.reports import PAUSES
 
 HEADINGS = (
     *("Iterations", "Training loss", "Validation loss", "Tokens a second", "Peak memory", "Traffic a step"),
@@ -73,6 +75,31 @@ def traffic(runs: Sequence[Run]) -> dict[str, list[tuple[int, float, str]]]:
         for link, sizes in sent.items()
         if any(size > 0 for size in sizes)
     }
+
+
+def timers(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """For each timer, each run's median in milliseconds."""
+    medians = []
+    for run in runs:
+        steps = [step["timers"] for step in run.metrics.steps if "timers" in step]
+        own = {name: _typical(column(steps, name)) for name in dict.fromkeys(name for step in steps for name in step)}
+        pauses = {name: column(run.metrics.pauses[key], key) for name, key in PAUSES.items()}
+        medians.append(own | {name: _typical(times) for name, times in pauses.items() if len(times)})
+    names = dict.fromkeys(name for own in medians for name in own)
+    return {name: [units.plain(own.get(name, math.nan)) for own in medians] for name in names}
+
+
+def slowest_ranks(run: Run) -> list[tuple[str, str, str, str, str]]:
+    """Of the ranks that were most often the slowest: rank, host, how often, and their median time and ratio then."""
+    reports = [step["stragglers"] for step in run.metrics.steps if "stragglers" in step]
+    by_rank: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for slowest in reports:
+        by_rank.setdefault((f"{slowest['rank']:.0f}", slowest["host"]), []).append(slowest)
+    rows = []
+    for (rank, host), own in sorted(by_rank.items(), key=lambda item: -len(item[1]))[:_MOST_LISTED]:
+        milliseconds, ratio = (_typical(column(own, key)) for key in ("compute_ms", "ratio"))
+        rows.append((rank, host, f"{len(own):,} of {len(reports):,}", units.plain(milliseconds), f"{ratio:.2f}×"))
+    return rows
 
 
 def _listed(items: Sequence[object], total: float | None = None) -> str:

@@ -11,6 +11,10 @@ def count(value: float) -> str:
     return f"{value:,.0f}" if math.isfinite(value) else MISSING
 
 
+def iterations(covered: list[int]) -> str:
+    return f"{covered[0]:,}" + (f" to {covered[-1]:,}" if len(covered) > 1 else "")
+
+
 def plain(value: float) -> str:
     return f"{value:#.5g}".rstrip(".") if math.isfinite(value) else MISSING
 
