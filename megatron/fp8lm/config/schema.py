@@ -23,7 +23,7 @@ class ModelConfig:
     ffn_hidden_size: int  # with SwiGLU, the width of gate and of up
     seq_length: int
     max_position_embeddings: int
-    position_embedding_type: Literal["learned_absolute", "rope", "none"] = "learned_absolute"
+    position_embedding_type: Literal["learned_absolute", "rope", "yarn", "none"] = "learned_absolute"
     rotary_base: int = 10000
     rotary_percent: float = 1.0
     use_rope_scaling: bool = False  # Llama 3.1's rescaling of the low frequencies
@@ -45,6 +45,41 @@ class ModelConfig:
     spec: tuple[str, str] | None = None  # the module and the name of a user's own layer
     layer_fusion: bool = True
     every_layer_like: int | None = None  # in the planner's miniatures: the number of the layer that all are built as
+    qk_layernorm: bool = False
+    qk_layernorm_across_heads: bool = False  # one norm over all queries and one over all keys, as in OLMo 2
+    norm_placement: Literal["pre", "post", "both"] = "pre"  # on the inputs of attention and the MLP, or their outputs
+    softmax_scale: float | None = None  # None is 1 / sqrt(kv_channels)
+    window_size: tuple[int, int] | None = None  # the tokens seen before a query's own, and 0 after it
+    window_attn_skip_freq: int | tuple[int, ...] | None = None  # every Nth layer has no window, or those marked 0
+    window_rotary_base: int | None = None  # of an unscaled RoPE for the layers with a window
+    rotary_seq_len_interpolation_factor: float | None = None
+    # The next seven are YaRN's.
+    rotary_scaling_factor: float = 1.0
+    yarn_original_max_position_embeddings: int = 4096
+    yarn_beta_fast: float = 32.0
+    yarn_beta_slow: float = 1.0
+    yarn_correction_range_round_to_int: bool = True
+    mscale: float = 1.0
+    mscale_all_dim: float = 0.0
+    squared_relu: bool = False
+    geglu: bool = False
+    scale_embeddings: bool = False  # by sqrt(hidden_size)
+    z_loss_coeff: float = 0.0
+
+    @property
+    def uses_rope(self) -> bool:
+        return self.position_embedding_type in ("rope", "yarn")
+
+    @property
+    def gated(self) -> bool:
+        """Whether the MLP's first linear layer has two halves, gate and up."""
+        return self.swiglu or self.geglu
+
+    def window_of(self, layer_number: int) -> int | None:
+        """The tokens that a query sees in a layer, its own included, or None for all. Layers count from 1."""
+        skip = self.window_attn_skip_freq
+        slides = skip is None or (layer_number % skip if isinstance(skip, int) else skip[layer_number - 1])
+        return self.window_size[0] + 1 if self.window_size is not None and slides else None
 
     def embeddings(self, vocab_size: int) -> int:
         """The rows that are trained and saved. Those that --make-vocab-size-divisible-by adds are neither."""
@@ -105,6 +140,7 @@ class OptimizerConfig:
     adam_beta2: float = 0.999
     adam_eps: float = 1e-8
     clip_grad: float = 1.0  # 0 turns clipping off
+    embedding_weight_decay: bool = True
 
 
 @dataclass(frozen=True)

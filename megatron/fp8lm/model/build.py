@@ -114,7 +114,7 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
     if shape.spec is not None:  # every rank sees every layer's faults, and sees them outside megatron-core's builder
         outline_layers(shape, topology.tp_size)
     core = core_config(config, dtype)
-    rotary = Rotary(shape, dtype, device) if shape.position_embedding_type == "rope" else None
+    rotary = Rotary(shape, dtype, device) if shape.uses_rope else None
     virtual = parallel.virtual_pipeline_model_parallel_size
     stages = range(virtual) if virtual else [None]
     with building_model():

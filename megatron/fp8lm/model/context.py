@@ -34,6 +34,7 @@ class Context:
     vocab_size: int
     fp8_layers: range  # the others keep the model's dtype
     recompute_attention: bool = False
+    window: int | None = None  # in a layer's own context: the tokens that a query sees, its own included
 
     @property
     def tp_size(self) -> int:

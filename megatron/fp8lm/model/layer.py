@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,15 +42,21 @@ __all__ = [
 class Layer(nn.Module, BaseTransformerLayer):
     """A pre-norm layer. `layer_number` counts from 1 within its chunk, and `offset` layers come before the chunk.
 
-    A subclass replaces modules after calling `__init__`, or overrides `plain`.
+    A subclass replaces modules after calling `__init__`, or overrides `plain`. It builds them from `self.context`
+    and `self.rotary`, which have this layer's window and RoPE tables.
     """
 
     def __init__(
         self, context: Context, rotary: Rotary | None, offset: int, config: Any, layer_number: int, **unused: Any
     ) -> None:
         super().__init__()
-        self.context, self.rotary, self.config = context, rotary, config
         self.layer_number = context.model.every_layer_like or offset + layer_number  # in the whole model
+        if (window := context.model.window_of(self.layer_number)) is not None:
+            context = replace(context, window=window)
+            rotary = rotary and (rotary.windowed or rotary)
+        self.context = context
+        self.rotary = rotary
+        self.config = config
         self.fp8 = self.layer_number - 1 in context.fp8_layers
         self.saves_fp8 = self.fp8 and context.saves_fp8
         self.input_layernorm = Norm(context.model, saves_fp8=self.saves_fp8)

@@ -78,14 +78,21 @@ class CoreAttention(nn.Module):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.context = context
+        self.window = context.window
+        self.scale = context.model.softmax_scale
+
+    def extra_repr(self) -> str:
+        return "" if self.window is None else f"window={self.window}"
 
     def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing | None) -> torch.Tensor:
-        model = self.context.model
-        dropout = model.attention_dropout if self.training else 0.0
+        backend = self.context.model.attention_backend
+        dropout = self.context.model.attention_dropout if self.training else 0.0
         with self.context.own_randomness(wanted=dropout > 0):
             if packing is not None:
-                return attend_packed(q, k, v, dropout, model.attention_backend, packing)
-            return attend(q, k, v, dropout, model.attention_backend, shapes_vary=not self.training)
+                return attend_packed(q, k, v, dropout, backend, packing, window=self.window, scale=self.scale)
+            return attend(
+                q, k, v, dropout, backend, shapes_vary=not self.training, window=self.window, scale=self.scale
+            )
 
     def forward(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing | None = None

@@ -108,7 +108,7 @@ def outline_layers(model: ModelConfig, tp_size: int = 1) -> tuple[LayerOutline, 
         vocab_size=1,
         fp8_layers=range(model.num_layers),
     )
-    rotary = Rotary(model, context.dtype, device) if model.position_embedding_type == "rope" else None
+    rotary = Rotary(model, context.dtype, device) if model.uses_rope else None
     outlines = []
     firsts: dict[object, int] = {}
     for number in range(1, model.num_layers + 1):
