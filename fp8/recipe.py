@@ -71,6 +71,9 @@ class Recipe:
     fp4_hadamard: bool = True
     fp4_stochastic_rounding: bool = True
 
+    # The link between context-parallel ranks: attention's inputs, its output, and their gradients.
+    context_link: Link = "native"
+
     def __post_init__(self) -> None:
         for name, allowed in choices().items():
             if getattr(self, name) not in allowed:
@@ -167,5 +170,6 @@ def choices() -> dict[str, tuple[str, ...]]:
 _O1 = {"product": "e4m3", "weight": "e4m3", "grad": "auto", "embedding_grad": "bf16", "grad_link": "e4m3"}
 _O2 = {**_O1, "master": "fp16", "exp_avg": "e4m3", "exp_avg_sq": "fp16"}
 _O3 = {**_O2, "embedding_weight": "e4m3", "tensor_link": "e4m3", "sequence_link": "e4m3", "pipeline_link": "int8"}
+_O3 |= {"context_link": "int8"}
 _O4 = {**_O3, "master": "residual", "exp_avg_sq": "e4m3", "activations": "e4m3"}
 LEVELS = MappingProxyType({"O0": {}, "O1": _O1, "O2": _O2, "O3": _O3, "O4": _O4})

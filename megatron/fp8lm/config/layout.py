@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from megatron.fp8lm.config.arguments import Arguments
+from megatron.fp8lm.config.long_context import CONTEXT, resolve_comm_type
 from megatron.fp8lm.config.schema import ModelConfig, ParallelConfig
 
 _TENSOR, _PIPELINE = "tensor_model_parallel_size", "pipeline_model_parallel_size"
@@ -57,7 +58,7 @@ def resolve_parallel(args: Arguments, world_size: int, model: ModelConfig | None
     args.refuse_without(args["dry_run"], "--dry-run: a real run has as many ranks as torchrun starts", "gpus")
     if args["overlap_param_gather"] and not args["use_distributed_optimizer"]:
         args.errors.append("--overlap-param-gather needs --use-distributed-optimizer")
-    if not args.readable(_TENSOR, _PIPELINE, "gpus"):
+    if not args.readable(_TENSOR, _PIPELINE, CONTEXT, "gpus"):
         return None
     tensor, pipeline = args.get(_TENSOR, 1), args.get(_PIPELINE, 1)
     args.ignore_without(tensor > 1 or not args["sequence_parallel"], "one tensor-parallel rank", "sequence_parallel")
@@ -68,20 +69,22 @@ def resolve_parallel(args: Arguments, world_size: int, model: ModelConfig | None
         if pipeline > 1 and args.readable(*_ENDS):
             virtual = _virtual_stages(args, model.num_layers, pipeline)
 
+    comm_type = resolve_comm_type(args, model, tensor)
+    sample_ranks = tensor * pipeline * args.get(CONTEXT, 1)
     if args["dry_run"]:
-        world_size = args.get("gpus", tensor * pipeline if world_size == 1 else world_size)
-    if world_size % (tensor * pipeline):
-        args.errors.append(
-            f"{args.show(_TENSOR, 1)} × {args.show(_PIPELINE, 1)} needs a multiple of {tensor * pipeline} ranks, "
-            f"and this run has {world_size}"
-        )
+        world_size = args.get("gpus", sample_ranks if world_size == 1 else world_size)
+    if world_size % sample_ranks:
+        keys = [_TENSOR, _PIPELINE, CONTEXT] if args.get(CONTEXT, 1) > 1 else [_TENSOR, _PIPELINE]
+        sizes = " × ".join(args.show(key, 1) for key in keys)
+        args.errors.append(f"{sizes} needs a multiple of {sample_ranks} ranks, and this run has {world_size}")
         return None
     across_replicas = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather", "ddp_bucket_size")
     args.ignore_without(world_size > tensor * pipeline, "one data-parallel rank", *across_replicas)
     values = args.values_for(
         ParallelConfig,
         world_size=world_size,
-        data_parallel_size=world_size // (tensor * pipeline),
+        data_parallel_size=world_size // sample_ranks,
+        cp_comm_type=comm_type,
         virtual_pipeline_model_parallel_size=virtual,
         sequence_parallel=bool(args["sequence_parallel"]) and tensor > 1,
     )

@@ -35,6 +35,7 @@ RECIPE_KEYS = MappingProxyType(
         "tensor_link": "tp_link_format",
         "sequence_link": "sp_link_format",
         "pipeline_link": "pp_link_format",
+        "context_link": "cp_link_format",
         "fp4": "fp4_recipe",
         **{option: option for options in FP4_OPTIONS.values() for option in options},
     }
@@ -101,10 +102,11 @@ def _for_speed(args: Arguments, recipe: Recipe) -> Recipe:
 
 def note_absent_links(args: Arguments, parallel: ParallelConfig) -> None:
     tensor, sequence = parallel.tensor_model_parallel_size > 1, parallel.sequence_parallel
-    args.ignore_without(parallel.data_parallel_size > 1, "no such link", "grad_link_format", "fp8_grad_reduce")
+    args.ignore_without(parallel.replicas > 1, "no such link", "grad_link_format", "fp8_grad_reduce")
     args.ignore_without(tensor, "no such link", "tp_link_format")
     args.ignore_without(sequence, "no such link", "sp_link_format")
     args.ignore_without(parallel.pipeline_model_parallel_size > 1, "no such link", "pp_link_format")
+    args.ignore_without(parallel.context_parallel_size > 1, "no such link", "cp_link_format")
     if "sp_link_format" in args.given:
         args.ignore_without(not sequence, "--sp-link-format applies", "tp_link_format")
     else:

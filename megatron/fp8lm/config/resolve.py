@@ -11,6 +11,7 @@ from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import HINTS
 from megatron.fp8lm.config.inputs import resolve_data, resolve_tokenizer
 from megatron.fp8lm.config.layout import resolve_model, resolve_parallel, stage_layers
+from megatron.fp8lm.config.long_context import note_document_flags
 from megatron.fp8lm.config.overrides import override_notices
 from megatron.fp8lm.config.precision import note_absent_links, resolve_precision
 from megatron.fp8lm.config.schedule import resolve_batches, resolve_length, resolve_optimizer, resolve_schedule
@@ -64,6 +65,8 @@ def resolve(args: Arguments, world_size: int) -> RunConfig:
     tokenizer = resolve_tokenizer(args, data)
     checkpoint = _resolve_checkpoint(args)
     logging = _resolve_logging(args)
+    if model:
+        note_document_flags(args, model, data)
     if parallel:
         note_absent_links(args, parallel)
 

@@ -6,6 +6,7 @@ import importlib.util
 
 from fp8.recipe import Recipe
 from megatron.fp8lm.config.arguments import Arguments
+from megatron.fp8lm.config.long_context import CONTEXT, DOCUMENT_KEYS
 from megatron.fp8lm.config.schema import RunConfig
 
 _FLAG = "--transformer-impl transformer_engine"
@@ -45,6 +46,7 @@ def check_engine_flags(args: Arguments, recipe: Recipe) -> None:
     refused += ["layer_fusion"] if args["layer_fusion"] is False else []
     refused += ["fp8_recipe"] if recipe.scaling == "guarded" else []
     refused += ["optimize_for"] if args["optimize_for"] == "speed" else []
+    refused += [key for key in DOCUMENT_KEYS if args[key]] + [CONTEXT] * (args.get(CONTEXT, 1) > 1)
     args.errors += [f"{args.show(key)} belongs to fp8-lm's own layers: remove it or {_FLAG}" for key in refused]
     if recipe.scaling == "delayed" and args["first_last_layers_bf16"]:
         args.errors.append(

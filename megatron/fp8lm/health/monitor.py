@@ -77,7 +77,8 @@ class Monitor:
         self._finder: OriginFinder | None = None
         self._ends: dict[GPT, Marks] = {}
         if options.check_for_nan_in_loss_and_grad:
-            self._finder = self._place_marks(config.training.micro_batch_size * config.model.seq_length)
+            tokens = config.training.micro_batch_size * config.model.seq_length // topology.cp_size
+            self._finder = self._place_marks(tokens)
         if self._finder is not None or self._interval:
             probes = dict(zip(map(id, model.products().values()), self._layers.values(), strict=True))
             for module in (module for chunk in model.chunks for module in chunk.modules()):

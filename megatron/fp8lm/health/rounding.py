@@ -64,9 +64,11 @@ class RoundingSurvey:
 
         self._messages: list[tuple[str, Link, MessageMeter]] = []
         across_layers = "sequence" if model.context.sequence_parallel else "tensor"
-        for name, link in ((across_layers, topology.tensor), ("pipeline", topology.pipeline)):
-            link.probe = meter = MessageMeter(topology.device)
-            self._messages.append((name, link, meter))
+        links = {across_layers: topology.tensor, "pipeline": topology.pipeline, "context": topology.context}
+        for name, link in links.items():
+            if link is not None:
+                link.probe = meter = MessageMeter(topology.device)
+                self._messages.append((name, link, meter))
 
     def _add_packed_weight(self, name: str, product: Fp4Product, slot: ParameterState) -> None:
         self._rows[name, "weight"] += weight_tally(slot, self._turn, product.packed_weight(slot.parameter))

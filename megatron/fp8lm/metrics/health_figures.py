@@ -81,6 +81,10 @@ def advice(part: str, recipe: Recipe) -> str:
             "--pp-link-format e4m3 has more range than int8": recipe.pipeline_link == "int8",
             "--pp-link-format native does not round": True,
         },
+        "context": {
+            "--cp-link-format e4m3 has more range than int8": recipe.context_link == "int8",
+            "--cp-link-format native does not round": True,
+        },
     }[part]
     last_resort = "No flag would round it more finely: compare the loss with that of a run in BF16"
     return "; ".join(text for text, applies in helpful.items() if applies) or last_resort

@@ -7,6 +7,7 @@ A `window` is the number of tokens that a query sees, its own included. `scale` 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,11 +28,15 @@ class Rotary:
     They serve all layers, unless those with a sliding window have their own: `windowed`.
     """
 
-    def __init__(self, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, model: ModelConfig, dtype: torch.dtype, device: torch.device, spans: Sequence[range] | None = None
+    ) -> None:
+        """The tables have a row for each position of `spans`, which a context-parallel rank holds, or else for all."""
         self.width = int(model.kv_channels * model.rotary_percent)
-        angles = torch.outer(torch.arange(model.seq_length, dtype=torch.float32), rope_frequencies(model, self.width))
+        positions = torch.cat([torch.arange(span.start, span.stop) for span in spans or [range(model.seq_length)]])
+        angles = torch.outer(positions.float(), rope_frequencies(model, self.width))
         self.cos, self.sin = ((table * rope_magnitude(model)).to(device) for table in (angles.cos(), angles.sin()))
-        self.windowed = None if model.window_rotary_base is None else Rotary(_of_windows(model), dtype, device)
+        self.windowed = None if model.window_rotary_base is None else Rotary(_of_windows(model), dtype, device, spans)
 
 
 def _of_windows(model: ModelConfig) -> ModelConfig:
@@ -126,16 +131,17 @@ def attend(
         by_row = (x.transpose(0, 1) for x in (q, k, v))
         out = flash_attention(*by_row, None, None, queries, keys, dropout=dropout, window=window, scale=scale)
         return out.transpose(0, 1).flatten(2)
-    # Row i of the band is a block's query i, and column j the key `window - 1 - j` tokens before the block's first.
+    # With a block's queries reversed, its mask depends on the sum of the indices alone, and is a view of one vector.
     height = min(queries, _BLOCK_QUERIES)
-    allowed = q.new_ones(height, height + window - 1, dtype=torch.bool).triu_().tril_(window - 1)
     dtype = torch.float32 if _widens(q, dropout, backend) else q.dtype
-    band = q.new_full(allowed.shape, -torch.inf, dtype=dtype).masked_fill_(allowed, 0)
+    diagonals = F.pad(q.new_zeros(window, dtype=dtype), (height - 1, height - 1), value=-torch.inf)
     outputs = []
     for start, block in zip(range(keys - queries, keys, height), q.split(height), strict=True):
         seen = slice(max(0, start - window + 1), start + len(block))
-        mask = band[: len(block), seen.start - (start - window + 1) : len(block) + window - 1]
-        outputs.append(_sdpa(block, k[seen], v[seen], dropout, backend, shapes_vary=True, scale=scale, mask=mask))
+        width = seen.stop - seen.start
+        mask = diagonals.as_strided((len(block), width), (1, 1), height - 1 + window - width)
+        out = _sdpa(block.flip(0), k[seen], v[seen], dropout, backend, shapes_vary=True, scale=scale, mask=mask)
+        outputs.append(out.flip(0))
     return torch.cat(outputs)
 
 

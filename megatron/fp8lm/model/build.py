@@ -28,8 +28,9 @@ from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.gpt import GPT, core_config
 from megatron.fp8lm.model.parameters import Declared, Entry
-from megatron.fp8lm.model.spec import outline_layers
+from megatron.fp8lm.model.spec import check_context_parallel, outline_layers
 from megatron.fp8lm.model.transformer_engine import check_engine, exchange_layers
+from megatron.fp8lm.parallel.context_parallel import context_parallel
 from megatron.fp8lm.parallel.topology import Topology
 
 DTYPES = MappingProxyType({"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16})
@@ -98,6 +99,10 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
     fp8_layers = range(precision.num_layers_at_start_in_bf16, shape.num_layers - precision.num_layers_at_end_in_bf16)
     if shape.every_layer_like and fp8_layers:
         fp8_layers = range(shape.every_layer_like)
+    shard = None
+    if topology.context is not None:
+        channel = channel_over(topology.context, recipe.context_link)
+        shard = context_parallel(parallel.cp_comm_type, channel, shape.seq_length)
     context = Context(
         model=shape,
         recipe=recipe,
@@ -110,11 +115,15 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
         vocab_size=shape.embeddings(vocab_size),
         fp8_layers=fp8_layers,
         recompute_attention=config.training.recompute_granularity == "selective",
+        context_parallel=shard,
     )
     if shape.spec is not None:  # every rank sees every layer's faults, and sees them outside megatron-core's builder
-        outline_layers(shape, topology.tp_size)
+        for outline in outline_layers(shape, topology.tp_size):
+            if shard is not None:
+                check_context_parallel(outline.layer)
     core = core_config(config, dtype)
-    rotary = Rotary(shape, dtype, device) if shape.uses_rope else None
+    spans = None if shard is None else shard.spans
+    rotary = Rotary(shape, dtype, device, spans) if shape.uses_rope else None
     virtual = parallel.virtual_pipeline_model_parallel_size
     stages = range(virtual) if virtual else [None]
     with building_model():

@@ -16,6 +16,7 @@ from fp8.linear.function import Split
 from fp8.recipe import Recipe
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.model.parameters import Partition
+from megatron.fp8lm.parallel.context_parallel import ContextParallel
 
 
 def _draw() -> int:
@@ -35,6 +36,7 @@ class Context:
     fp8_layers: range  # the others keep the model's dtype
     recompute_attention: bool = False
     window: int | None = None  # in a layer's own context: the tokens that a query sees, its own included
+    context_parallel: ContextParallel | None = None  # a layer then has only the tokens of its `spans`
 
     @property
     def tp_size(self) -> int:

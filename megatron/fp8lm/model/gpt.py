@@ -101,7 +101,7 @@ class GPT(GPTModel):
 
         `loss_grad` is as `Head.forward` takes it.
         """
-        packed = {} if packing is None else {"packed_seq_params": packing}
+        packed = {} if packing is None or not packing.masked else {"packed_seq_params": packing}
         embedded = self.embedding(tokens, packing) if self.pre_process else None
         hidden = self.decoder(hidden_states=embedded, attention_mask=None, **packed)
         del embedded

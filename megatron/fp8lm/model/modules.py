@@ -6,6 +6,7 @@ only; a column-parallel linear gathers all of them, and a row-parallel one scatt
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -28,6 +29,8 @@ from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.norm import activation_for, by_token
 from megatron.fp8lm.model.packing import Packing
 from megatron.fp8lm.model.parameters import Declared, Partition
+from megatron.fp8lm.model.span_attention import attend_spans
+from megatron.fp8lm.parallel.context_parallel import AllGather
 
 Heads = tuple[torch.Tensor, ...]  # queries, keys and values, each [sequence, batch, heads, channels]
 
@@ -88,18 +91,29 @@ class CoreAttention(nn.Module):
         backend = self.context.model.attention_backend
         dropout = self.context.model.attention_dropout if self.training else 0.0
         with self.context.own_randomness(wanted=dropout > 0):
+            if isinstance(shard := self.context.context_parallel, AllGather):
+                return attend_spans(
+                    q, k, v, shard.spans, dropout, backend, packing, window=self.window, scale=self.scale
+                )
             if packing is not None:
                 return attend_packed(q, k, v, dropout, backend, packing, window=self.window, scale=self.scale)
             return attend(
                 q, k, v, dropout, backend, shapes_vary=not self.training, window=self.window, scale=self.scale
             )
 
-    def forward(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing | None = None
+    def _attend_saving(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing | None
     ) -> torch.Tensor:
         if self.context.recompute_attention and torch.is_grad_enabled():
             return checkpoint(self._attend, q, k, v, packing, use_reentrant=False)
         return self._attend(q, k, v, packing)
+
+    def forward(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing | None = None
+    ) -> torch.Tensor:
+        if (shard := self.context.context_parallel) is None:
+            return self._attend_saving(q, k, v, packing)
+        return shard.attend(functools.partial(self._attend_saving, packing=packing), q, k, v)
 
 
 def _or_core_attention(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -24,7 +24,7 @@ from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
-from megatron.fp8lm.model.layer import Layer
+from megatron.fp8lm.model.layer import CoreAttention, Layer
 from megatron.fp8lm.model.parameters import Declared
 
 
@@ -74,6 +74,16 @@ def check_layer(layer: nn.Module) -> None:
             raise UserError(f"{owner}.{name} and {named[id(declared)]} are one Declared, and cannot share their values")
         if fault := declared.fault():
             raise UserError(f"{owner}.{name} {fault}")
+
+
+def check_context_parallel(layer: nn.Module) -> None:
+    """Refuse a layer whose attention would see this rank's tokens alone."""
+    found = [module for module in layer.modules() if isinstance(module, CoreAttention)]
+    if not found or any(type(module).forward is not CoreAttention.forward for module in found):
+        raise UserError(
+            "--context-parallel-size needs the stock CoreAttention, which exchanges tokens, and "
+            f"{type(layer).__name__} replaces it"
+        )
 
 
 @dataclass(frozen=True)

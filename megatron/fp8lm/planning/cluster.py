@@ -37,9 +37,13 @@ class Cluster:
         return replace(self, assumptions=self.assumptions.at_end(end, self.given + self.measured))
 
     def replicas_in_node(self, parallel: ParallelConfig) -> int:
-        """How many ranks of one data-parallel group share a node."""
+        """How many of the ranks that hold the same weights share a node."""
         tensor = parallel.tensor_model_parallel_size
-        return min(parallel.data_parallel_size, self.gpus_per_node // tensor if self.gpus_per_node % tensor == 0 else 1)
+        return min(parallel.replicas, self.gpus_per_node // tensor if self.gpus_per_node % tensor == 0 else 1)
+
+    def context_ranks_in_node(self, parallel: ParallelConfig) -> int:
+        """How many of the ranks that share a sequence also share a node."""
+        return min(parallel.context_parallel_size, self.replicas_in_node(parallel))
 
     def latency(self, ranks: int, in_node: int | None = None) -> float:
         """Seconds that a collective takes whatever its size, among `ranks` of which `in_node` share each node."""

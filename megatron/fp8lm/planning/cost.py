@@ -1,8 +1,7 @@
 """What traced work asks of the GPU, the host and the links, before any assumption is applied.
 
-Times are at the vendor's quoted peaks. `prices.py` turns them into projected seconds, so one trace serves a range.
-
-Projected seconds for traced demands, under one set of assumptions.
+Times are at the vendor's quoted peaks. `Prices` turns them into projected seconds under one set of assumptions, so
+one trace serves a range.
 """
 
 from __future__ import annotations
@@ -16,8 +15,9 @@ from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.planning.assumptions import Assumptions
 from megatron.fp8lm.planning.cluster import Cluster
 
-# What limits an operator's arithmetic. The GEMMs are named as their constants are.
-Unit = Literal["none", "bf16", "fp8", "tiles_by_squares", "tiles_by_tiles", "mxfp8", "attention"]
+# What limits an operator's arithmetic. The GEMMs are named as their constants are. "flash" is attention that only
+# FlashAttention can take, whichever backend SDPA would choose.
+Unit = Literal["none", "bf16", "fp8", "tiles_by_squares", "tiles_by_tiles", "mxfp8", "attention", "flash"]
 
 
 class Launch(NamedTuple):
@@ -38,11 +38,12 @@ class Collective(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """A tensor-parallel message that the computation waits for."""
+    """A tensor- or context-parallel message that the computation waits for."""
 
     seconds: float
     collectives: int
     meanwhile: tuple[Launch, ...]  # queued between its start and the wait
+    link: str = "tensor"
 
 
 Demand = Launch | Collective | Transfer
@@ -81,8 +82,9 @@ class Cost:
     weights: float = 0.0
     aside_seconds: float = 0.0
     demands: Tally = field(default_factory=Tally)
-    aside: Tally = field(default_factory=Tally)  # the demands of the last two links, which have their own streams
+    aside: Tally = field(default_factory=Tally)  # the demands of the gradient and weight links, on their own streams
     ends: Tally = field(default_factory=Tally)  # what a step's first and last micro-batches do more, or less
+    context: float = 0.0  # bytes, as for the other links
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -106,11 +108,11 @@ class Work:
 REFERENCE_TOKENS = 2048  # the sequence for which `Assumptions.attention` is given
 
 
-def attention_share(config: RunConfig, cluster: Cluster) -> float:
+def attention_share(config: RunConfig, cluster: Cluster, *, flash: bool = False) -> float:
     """Of the BF16 peak. From Hopper on PyTorch chooses cuDNN, which is much faster there, unless it is ruled out."""
     assumed, tokens = cluster.assumptions, config.model.seq_length
     ramp = (1 + assumed.attention_tokens / REFERENCE_TOKENS) / (1 + assumed.attention_tokens / tokens)
-    flash = config.model.attention_backend == "flash" or config.training.deterministic_mode
+    flash = flash or config.model.attention_backend == "flash" or config.training.deterministic_mode
     return assumed.attention * ramp * (assumed.flash if flash and cluster.gpu.capability >= (9, 0) else 1)
 
 
@@ -119,15 +121,25 @@ class Prices:
     assumed: Assumptions
     attention: float  # its share of the peak
     latency: float = 0.0  # of a tensor-parallel collective, in seconds
+    context_latency: float = 0.0
+    flash: float | None = None  # FlashAttention's share, where that is not `attention`
 
     @staticmethod
     def of(config: RunConfig, cluster: Cluster) -> Prices:
-        latency = cluster.latency(config.parallel.tensor_model_parallel_size)
-        return Prices(cluster.assumptions, attention_share(config, cluster), latency)
+        parallel = config.parallel
+        return Prices(
+            cluster.assumptions,
+            attention_share(config, cluster),
+            latency=cluster.latency(parallel.tensor_model_parallel_size),
+            context_latency=cluster.latency(parallel.context_parallel_size, cluster.context_ranks_in_node(parallel)),
+            flash=attention_share(config, cluster, flash=True),
+        )
 
     def _share(self, unit: Unit) -> float:
         if unit in ("none", "attention"):
             return self.attention
+        if unit == "flash":
+            return self.flash or self.attention
         constant: float = getattr(self.assumed, unit)
         return constant if unit in ("bf16", "fp8") else constant * self.assumed.fp8
 
@@ -141,18 +153,19 @@ class Prices:
 
     def transfer(self, transfer: Transfer) -> float:
         """The part that the computation waits for."""
-        seconds = transfer.collectives * self.latency + transfer.seconds / self.assumed.links
+        latency = self.context_latency if transfer.link == "context" else self.latency
+        seconds = transfer.collectives * latency + transfer.seconds / self.assumed.links
         return seconds - self.assumed.overlap * min(seconds, sum(map(self.launch, transfer.meanwhile)))
 
     def by_operator(self, demands: Tally) -> dict[str, float]:
-        """The GPU's seconds. GEMMs go by their kind, and all tensor-parallel messages together."""
+        """The GPU's seconds. GEMMs go by their kind, and messages by their link."""
         seconds: dict[str, float] = defaultdict(float)
         for demand, times in demands.items():
             if isinstance(demand, Transfer):
-                seconds["tensor_link"] += times * self.transfer(demand)
+                seconds[f"{demand.link}_link"] += times * self.transfer(demand)
             elif isinstance(demand, Launch):
-                name = {"none": demand.name, "attention": "attention"}.get(demand.unit, f"gemm_{demand.unit}")
-                seconds[name] += times * self.launch(demand)
+                names = {"none": demand.name, "attention": "attention", "flash": "attention"}
+                seconds[names.get(demand.unit, f"gemm_{demand.unit}")] += times * self.launch(demand)
         return dict(seconds)
 
     def gpu(self, demands: Tally) -> float:

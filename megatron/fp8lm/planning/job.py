@@ -11,6 +11,7 @@ from megatron.fp8lm.errors import UserError
 
 MOST_GPUS, MOST_REPLICAS, MOST_LAYERS = 1 << 17, 1 << 14, 1 << 11
 TENSOR, PIPELINE, MICRO = "tensor_model_parallel_size", "pipeline_model_parallel_size", "micro_batch_size"
+CONTEXT = "context_parallel_size"
 CHUNKS = "num_virtual_stages_per_pipeline_rank"
 UNEVEN = frozenset({"decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"})
 INTERLEAVED = frozenset({CHUNKS, "num_layers_per_virtual_pipeline_stage"})
@@ -45,7 +46,7 @@ class Job:
         config = parse([*self.flags, "--dry-run", *(() if self.gpus is None else ("--gpus", str(self.gpus)))])
         for name, size, limit in (
             ("GPUs", config.parallel.world_size, MOST_GPUS),
-            ("data-parallel ranks", config.parallel.data_parallel_size, MOST_REPLICAS),
+            ("data-parallel ranks", config.parallel.replicas, MOST_REPLICAS),
             ("layers", config.model.num_layers, MOST_LAYERS),
         ):
             if size > limit:

@@ -86,7 +86,10 @@ def planned(config: RunConfig, planner: Planner) -> RunConfig:
 def _what_sets_memory(config: RunConfig) -> tuple[object, ...]:
     training = config.training
     recomputation = training.recompute_granularity, training.recompute_method, training.recompute_num_layers
-    return config.model, config.parallel, config.precision, recomputation
+    precision = config.precision
+    if config.parallel.context_parallel_size == 1:  # an unused link, whose format older checkpoints do not record
+        precision = replace(precision, recipe=replace(precision.recipe, context_link="native"))
+    return config.model, config.parallel, precision, recomputation
 
 
 def _of_resumed_run(config: RunConfig) -> int | None:

@@ -8,7 +8,7 @@ import torch
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from megatron.fp8lm.config import BatchSchedule, RunConfig
+from megatron.fp8lm.config import BatchSchedule, ParallelConfig, RunConfig
 from megatron.fp8lm.model.gpt import core_config
 from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.training.optimizer import bucket_elements
@@ -32,6 +32,12 @@ class LayerKind:
 def micro_batches(config: RunConfig) -> int:
     """On each rank, in the run's largest step."""
     return config.training.batches.largest // (config.training.micro_batch_size * config.parallel.data_parallel_size)
+
+
+def traced_replicas(parallel: ParallelConfig) -> int:
+    """The replicas of a job's miniature, which has whole context-parallel groups."""
+    context = parallel.context_parallel_size
+    return context * min(parallel.data_parallel_size, -(-MOST_REPLICAS // context))
 
 
 def stage_chunks(config: RunConfig) -> list[list[list[LayerKind]]]:
@@ -75,20 +81,21 @@ def miniature(
 ) -> tuple[RunConfig, int]:
     """A job with a stage of `depth` layers of one kind, at one end of a pipeline or both or neither; and that stage.
 
-    Widths, formats, tensor parallelism and buckets are the real job's. Its step has one micro-batch, or else three:
-    enough to reach the schedule's steady state, and for one to be neither the first nor the last.
+    Widths, formats, buckets, and tensor and context parallelism are the real job's. Its step has one micro-batch, or
+    else three: enough to reach the schedule's steady state, and for one to be neither the first nor the last.
     """
     parallel, training = config.parallel, config.training
-    stages, replicas = 3 - first - last, min(parallel.data_parallel_size, MOST_REPLICAS)
-    samples = (1 if one_pass else 3) * training.micro_batch_size * replicas
+    stages = 3 - first - last
+    data = traced_replicas(parallel) // parallel.context_parallel_size
+    samples = (1 if one_pass else 3) * training.micro_batch_size * data
     small = replace(
         config,
         model=replace(config.model, num_layers=depth * stages, every_layer_like=kind.like),
         parallel=replace(
             parallel,
-            world_size=parallel.tensor_model_parallel_size * stages * replicas,
+            world_size=parallel.tensor_model_parallel_size * stages * traced_replicas(parallel),
             pipeline_model_parallel_size=stages,
-            data_parallel_size=replicas,
+            data_parallel_size=data,
             virtual_pipeline_model_parallel_size=None,
             decoder_first_pipeline_num_layers=None,
             decoder_last_pipeline_num_layers=None,

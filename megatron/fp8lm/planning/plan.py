@@ -5,13 +5,18 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.config.schema import ParallelConfig, RunConfig
 from megatron.fp8lm.planning.cluster import Cluster
 from megatron.fp8lm.planning.cost import Work
 from megatron.fp8lm.planning.reserve import Reserve
 
 FORMAT_VERSION = 1
 LINKS = ("tensor", "pipeline", "gradients", "weights")
+
+
+def links_of(parallel: ParallelConfig) -> tuple[str, ...]:
+    """The links that a job meters."""
+    return (*LINKS, "context") if parallel.context_parallel_size > 1 else LINKS
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class MicroBatch:
 class StepTime:
     """Seconds, in parts that add up."""
 
-    micro_batches: float  # on the slowest stage, with the tensor and pipeline traffic that they wait for
+    micro_batches: float  # on the slowest stage, with the tensor, context and pipeline traffic that they wait for
     bubble: float
     exchange: float  # what computation does not hide of the data-parallel traffic, its kernels and its host time
     update: float
@@ -108,7 +113,7 @@ class Plan:
     def wire_bytes_by_link(self) -> dict[str, int]:
         """What all ranks send together in a step, as the metrics file counts it."""
         ranks = self.config.parallel.world_size // len(self.stages)
-        return {link: ranks * sum(stage.sent[link] for stage in self.stages) for link in LINKS}
+        return {link: ranks * sum(stage.sent[link] for stage in self.stages) for link in self.stages[0].sent}
 
     @property
     def tokens_per_s(self) -> float:
@@ -153,6 +158,8 @@ class Plan:
                 "pipeline": parallel.pipeline_model_parallel_size,
                 "virtual": parallel.virtual_pipeline_model_parallel_size,
                 "data": parallel.data_parallel_size,
+                "context": parallel.context_parallel_size,
+                "cp_comm_type": parallel.cp_comm_type,
                 "micro_batch_size": config.training.micro_batch_size,
                 "global_batch_size": config.training.batches.largest,
                 "recompute": config.training.recompute_granularity,

@@ -21,14 +21,14 @@ from megatron.fp8lm.config import BatchSchedule, ParallelConfig, RunConfig
 from megatron.fp8lm.planning.cluster import Cluster
 from megatron.fp8lm.planning.cost import Cost, Prices, Work
 from megatron.fp8lm.planning.miniature import (
-    MOST_REPLICAS,
     LayerKind,
     micro_batches,
     miniature,
     most_held,
     stage_chunks,
+    traced_replicas,
 )
-from megatron.fp8lm.planning.plan import LINKS, Memory, Plan, Stage
+from megatron.fp8lm.planning.plan import Memory, Plan, Stage, links_of
 from megatron.fp8lm.planning.recorder import Outcomes
 from megatron.fp8lm.planning.reserve import reserve_for
 from megatron.fp8lm.planning.timing import slowest_micro_batch, step_time
@@ -80,10 +80,24 @@ class Planner:
         self, config: RunConfig, kind: LayerKind, depth: int, first: bool, last: bool, one_pass: bool = False
     ) -> Trace:
         small, stage = miniature(config, kind, depth, first, last, one_pass)
-        tensor, ranks = config.parallel.tensor_model_parallel_size, config.parallel.world_size
-        speed = None if self.cluster is None else self.cluster.peak_bytes_per_s(tensor, ranks)
-        key = small.model, small.parallel, small.precision, small.training, stage, speed
-        return self._once(key, lambda: trace(small, self.vocab_size, stage, self._gpu, speed))
+        parallel, cluster = config.parallel, self.cluster
+        tensor = parallel.tensor_model_parallel_size
+        tensor_speed, context_speed = (
+            None if cluster is None else cluster.peak_bytes_per_s(span, parallel.world_size)
+            for span in (tensor, tensor * parallel.context_parallel_size)
+        )
+        documents = small.data.masks_documents, small.data.restarts_positions
+        key = (
+            small.model,
+            small.parallel,
+            small.precision,
+            small.training,
+            documents,
+            stage,
+            tensor_speed,
+            context_speed,
+        )
+        return self._once(key, lambda: trace(small, self.vocab_size, stage, self._gpu, tensor_speed, context_speed))
 
     def _layer(self, config: RunConfig, kind: LayerKind) -> tuple[Part, Part]:
         """A layer, and a chunk in the middle of a pipeline without its layers."""
@@ -96,7 +110,7 @@ class Planner:
         """`config` with the recipe that the device will run, and the notices that training would print."""
         recipe, notices = resolve_recipe(config, torch.device("cpu") if self.cluster is None else self.cluster.gpu)
         if recipe.fp4 != "off" and self.cluster is not None:
-            notices.append("no speed-up is projected for FP4: the step time counts its products at FP8's rate at best")
+            notices.append("no speed-up is projected for FP4: the step time counts its GEMMs at FP8's rate at best")
         return replace(config, precision=replace(config.precision, recipe=recipe)), notices
 
     def plan(self, config: RunConfig) -> Plan:
@@ -135,12 +149,12 @@ class Planner:
         tensor, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
         alone = replace(
             config,
-            parallel=replace(parallel, data_parallel_size=1, world_size=tensor),
+            parallel=replace(parallel, data_parallel_size=1, world_size=tensor * parallel.context_parallel_size),
             training=replace(config.training, batches=BatchSchedule.constant(config.training.micro_batch_size)),
         )
         layer = self._layer(self.resolved(alone)[0], LayerKind(True, 0))[0]
         layout = stage_chunks(config)
-        shards = parallel.data_parallel_size if parallel.use_distributed_optimizer else 1
+        shards = parallel.replicas if parallel.use_distributed_optimizer else 1
         state = sum(held.weights + held.gradients + held.optimizer / shards for held in layer.parameters)
         saved = [layer.saved * sum(not kind.recomputed_in for kind in chunk) for chunk in layout[0]]
         size = state * sum(map(len, layout[0])) + most_held(saved, 0, stages, count)
@@ -157,7 +171,7 @@ class Planner:
         own = 0 if first else -1  # the chunk that the miniature stands for
         top = chunks[own][-1]  # the peak comes at this layer or after it
         layer, chunk_ends = self._layer(config, top)
-        bucket, replicas = bucket_elements(parallel), parallel.data_parallel_size
+        bucket, replicas = bucket_elements(parallel), parallel.replicas
         # The messages of two buckets can be alive together, so the miniature is deep enough to fill two.
         filling = math.ceil(2 * bucket / _elements(layer.parameters)) if replicas > 1 else 0
         depth = math.ceil(min(len(kinds), max(2 * top.group, filling)) / top.group) * top.group
@@ -190,12 +204,12 @@ class Planner:
         )
         each = sum((part.each * n for part, n in added), small.each)
         once = _among_all_replicas(sum((part.once * n for part, n in added), small.once), parameters, parallel)
-        sent = {link: round(getattr(each * count + once, link)) for link in LINKS}
+        sent = {link: round(getattr(each * count + once, link)) for link in links_of(parallel)}
         stage = Stage(len(kinds), memory, memory.peak - most + least, sent, round(pooled - beyond_state))
         return stage, Work(each, once, _elements(parameters) / bucket), parameters
 
     def warning(self, config: RunConfig) -> str | None:
-        """If FP8 products would gain too little over 16-bit ones. `config` has been resolved."""
+        """A warning if FP8 GEMMs would gain too little over 16-bit ones. `config` has been resolved."""
         recipe = config.precision.recipe
         if self.cluster is None or recipe.product == "native" or recipe.fp4 != "off":
             return None
@@ -206,7 +220,8 @@ class Planner:
         before, after = map(prices.busy, costs)
         if before / after >= PAYING_SPEED_UP:
             return None
-        model, tokens = config.model, config.training.micro_batch_size * config.model.seq_length
+        model = config.model
+        tokens = config.training.micro_batch_size * model.seq_length // config.parallel.context_parallel_size
         attention = prices.by_operator(costs[0].demands).get("attention", 0.0)
         if attention < min(before, after) and (before - attention) / (after - attention) >= PAYING_SPEED_UP:
             return (
@@ -217,7 +232,7 @@ class Planner:
         return (
             f"this model is too small for FP8 to pay in speed: a layer is projected at {before / after:.2f} times "
             f"BF16's. With hidden size {model.hidden_size}, {tokens:,} tokens a micro-batch and tensor parallelism "
-            f"{config.parallel.tensor_model_parallel_size}, casts and launches take back what the products save. "
+            f"{config.parallel.tensor_model_parallel_size}, casts and launches take back what the GEMMs save. "
             "Memory and traffic still shrink; for speed, try a larger micro-batch or less tensor parallelism."
         )
 
@@ -237,14 +252,13 @@ def _among_all_replicas(traced: Cost, parameters: Sequence[Held], parallel: Para
     a single owner. Among many, a sharded job forwards that much of every gradient and weight."""
     owned = _elements([held for held in parameters if held.one_scale and parallel.use_distributed_optimizer])
 
-    def share(ranks: int, forwarded: float) -> float:
-        return (1 - 1 / ranks) * (1 + forwarded / ranks)
+    def share(ranks: int, single_owner: float) -> float:
+        all_forwarded = ranks > MOST_DIRECT_RANKS and parallel.use_distributed_optimizer
+        return (1 - 1 / ranks) * (1 + (1 if all_forwarded else single_owner) / ranks)
 
-    if (ranks := parallel.data_parallel_size) <= MOST_REPLICAS:
+    if (few := traced_replicas(parallel)) == parallel.replicas:
         return traced
-    all_forwarded = ranks > MOST_DIRECT_RANKS and parallel.use_distributed_optimizer
     gradients, weights = (
-        share(ranks, 1 if all_forwarded else part) / share(MOST_REPLICAS, part)
-        for part in (owned / _elements(parameters), 0)
+        share(parallel.replicas, part) / share(few, part) for part in (owned / _elements(parameters), 0)
     )
     return replace(traced, gradients=traced.gradients * gradients, weights=traced.weights * weights)

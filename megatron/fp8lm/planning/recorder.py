@@ -63,7 +63,7 @@ class Outcomes:
                 return known[0](args), known[1]
         result = func(*args, **kwargs)
         taken, made = _tensors([args, list(kwargs.values())]), _tensors([result])
-        demand = demand_of(func, args, taken, made, self.cluster.gpu)
+        demand = demand_of(func, args, taken, made, self.cluster.gpu, kwargs)
         if key is not None and (again := _repeater(result, args[0], taken)) is not None:
             self._known[key] = again, demand
         return result, demand

@@ -27,17 +27,19 @@ class Reserve:
 def nccl_groups(config: RunConfig, cluster: Cluster) -> list[int]:
     """For each communicator on a first stage, the ranks in its node that it sends to directly, as in an all-to-all.
 
-    These are the groups that `parallel.connections` starts. Ranks in other nodes share the communicator's buffers.
+    These are the groups that `topology.connect` starts. Ranks in other nodes share the communicator's buffers.
     """
     parallel, recipe, width = config.parallel, config.precision.recipe, cluster.gpus_per_node
     tensor, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
-    replicas, near = parallel.data_parallel_size, cluster.replicas_in_node(parallel)
+    replicas, near = parallel.replicas, cluster.replicas_in_node(parallel)
     groups = [0] if parallel.world_size > 1 else []  # the whole job
     if tensor > 1:
         link = recipe.sequence_link if parallel.sequence_parallel else recipe.tensor_link
         groups.append(0 if link == "native" else min(tensor, width) - 1)
     if replicas > 1:
         groups.append(near - 1)
+    if parallel.context_parallel_size > 1 and parallel.data_parallel_size > 1:  # or else it is the replicas' group
+        groups.append(cluster.context_ranks_in_node(parallel) - 1)
     if 1 < near < replicas:  # that was the hop within a node, and these are the hop across and all replicas
         groups += [0, near - 1 if recipe.grad_reduce == "autoscale" else 0]
     if stages > 1:

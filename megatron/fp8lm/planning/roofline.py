@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,8 +62,23 @@ def _attention_seconds(name: str, args: Sequence[Any], gpu: Gpu) -> float:
     return float(flops * (query.element_size() // 2) ** 2 / (gpu.bf16_tflops * 1e12))
 
 
+def _flash_seconds(arguments: dict[str, Any], window: int | None, gpu: Gpu) -> float:
+    """The same for FlashAttention's own operator, whose last query sees the last key. All rows count as the longest."""
+    queries, keys = arguments["max_q"], arguments["max_k"]
+    seen = keys if window is None or window < 0 else min(keys, window + 1)
+    rising = max(0, seen - (keys - queries))  # the first queries, which see fewer keys than the last
+    mean_keys = seen - rising**2 / (2 * queries)
+    gemms = 5 if "grad_out" in arguments else 2
+    return float(2 * gemms * arguments["query"].numel() * mean_keys / (gpu.bf16_tflops * 1e12))
+
+
 def demand_of(
-    operator: Any, args: Sequence[Any], taken: Sequence[torch.Tensor], made: Sequence[torch.Tensor], gpu: Gpu
+    operator: Any,
+    args: Sequence[Any],
+    taken: Sequence[torch.Tensor],
+    made: Sequence[torch.Tensor],
+    gpu: Gpu,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Launch | Collective | None:
     """None if no kernel runs. `taken` are the tensors among the arguments, and `made` those that are returned."""
     name = operator.overloadpacket.__name__
@@ -90,6 +105,8 @@ def demand_of(
         return Launch(name, memory, *_gemm(name, arguments, gpu))
     if name.startswith("_scaled_dot_product"):
         return Launch(name, memory, "attention", _attention_seconds(name, args, gpu))
+    if name.startswith("_flash_attention"):
+        return Launch(name, memory, "flash", _flash_seconds(arguments, (kwargs or {}).get("window_size_left"), gpu))
     guarded = any(key.endswith("guard") and value is not None for key, value in arguments.items())
     slots = issue_slots(name, arguments, specialised=gpu.capability >= (9, 0)) if operator.namespace == "fp8lm" else 0
     return Launch(name, memory, instructions=slots / gpu.instructions_per_s, tiny_kernels=_GUARD_KERNELS * guarded)

@@ -11,6 +11,7 @@ from megatron.fp8lm.config import ModelConfig, RunConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.planning.job import (
     CHUNKS,
+    CONTEXT,
     INTERLEAVED,
     MICRO,
     PIPELINE,
@@ -27,6 +28,7 @@ from megatron.fp8lm.planning.planner import Planner
 
 MICRO_BATCHES = (1, 2, 4, 8, 16, 32)
 MOST_CHUNKS = 4  # of an interleaved stage
+LEAST_CONTEXT_TOKENS = 4096  # of a sequence on each context-parallel rank; shorter shards save little memory
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,17 @@ def _divisors(number: int) -> list[int]:
 def _splits(job: Job, planner: Planner) -> Iterator[tuple[str, int]]:
     """Flags for each way to split a model, with its number of stages. Tensor parallelism is up to 8, in a node."""
     assert job.gpus is not None and planner.cluster is not None
-    given = reference(job).parallel
+    base = reference(job)
+    given = base.parallel
     tensors = [size for size in _divisors(job.gpus) if size <= 8 and planner.cluster.gpus_per_node % size == 0]
     for tensor in [given.tensor_model_parallel_size] if TENSOR in job.given else reversed(tensors):
         depths = [given.pipeline_model_parallel_size] if PIPELINE in job.given else _divisors(job.gpus // tensor)
         for stages in depths:
-            yield joined(choices(job, TENSOR, [tensor])[0], choices(job, PIPELINE, [stages])[0]), stages
+            split = joined(choices(job, TENSOR, [tensor])[0], choices(job, PIPELINE, [stages])[0])
+            yield split, stages
+            for context in () if CONTEXT in job.given else _divisors(job.gpus // (tensor * stages))[1:]:
+                if base.model.seq_length >= context * LEAST_CONTEXT_TOKENS:
+                    yield joined(split, *choices(job, CONTEXT, [context])), stages
 
 
 def _hope(job: Job, flags: str, planner: Planner) -> tuple[RunConfig, float] | None:

@@ -27,6 +27,8 @@ def cuda_operators() -> Iterator[None]:
 
     def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
         backends, dropout = torch.backends.cuda, options["dropout_p"]
+        if options.get("attn_mask") is not None:
+            return unfused(q, k, v, **options)
         if q.dtype != torch.float32 and (backends.flash_sdp_enabled() or backends.cudnn_sdp_enabled()):
             return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, True)[0]
         if backends.mem_efficient_sdp_enabled() and k.shape == q.shape:
@@ -115,10 +117,13 @@ class GpuLink(MeanLink):
     Without, the link's kernels are set aside and its time is left to the caller, who knows the whole job.
     """
 
-    def __init__(self, link: Link, recorder: Recorder, bytes_per_s: float | None, latency: float = 0.0) -> None:
+    def __init__(
+        self, link: Link, recorder: Recorder, bytes_per_s: float | None, latency: float = 0.0, name: str = "tensor"
+    ) -> None:
         """`latency` is added to each message, beyond the one that a plan assumes."""
         super().__init__(link.group, link.meter)
         self._recorder, self._bytes_per_s, self._latency = recorder, bytes_per_s, latency
+        self._name = name
 
     def run(self, stages: Stages[T], device: torch.device) -> T:
         return self._queue(stages, None).wait()
@@ -137,7 +142,7 @@ class GpuLink(MeanLink):
         def arrive() -> None:
             collectives = sum(isinstance(demand, Collective) for demand in demands[first:queued])
             meanwhile = tuple(demand for demand in demands[queued:] if isinstance(demand, Launch))
-            demands.append(Transfer(seconds, collectives, meanwhile))
+            demands.append(Transfer(seconds, collectives, meanwhile, self._name))
 
         pending = _Queued(stages, keep, arrive)
         queued, seconds = len(demands), self._latency + (self.meter.sent - sent) / self._bytes_per_s

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
 
-from megatron.fp8lm.planning.plan import LINKS, MicroBatch, Plan
+from megatron.fp8lm.planning.plan import MicroBatch, Plan, links_of
 
 
 def size(count: float) -> str:
@@ -37,8 +37,9 @@ def _stages(plan: Plan) -> list[str]:
     lines = ["", f"Tensors on each stage's most loaded rank, in {name}:"]
     lines += _by_stage(["layers", *asdict(plan.memory), "peak"], memory)
     if plan.config.parallel.world_size > 1:
-        sent = [[size(stage.sent[link]) if stage.sent[link] else "-" for link in LINKS] for stage in plan.stages]
-        lines += ["", "Sent by a rank in a step:", *_by_stage(LINKS, sent)]
+        links = links_of(plan.config.parallel)
+        sent = [[size(stage.sent[link]) if stage.sent[link] else "-" for link in links] for stage in plan.stages]
+        lines += ["", "Sent by a rank in a step:", *_by_stage(links, sent)]
     return lines
 
 
@@ -54,6 +55,7 @@ def _micro_batch(each: MicroBatch) -> str:
     gpu = sum(each.gpu.values())
     gemms = sum(seconds for name, seconds in each.gpu.items() if name.startswith("gemm_"))
     parts = {"GEMMs": gemms, "attention": each.gpu.get("attention", 0), "tensor link": each.gpu.get("tensor_link", 0)}
+    parts["context link"] = each.gpu.get("context_link", 0)
     parts["other kernels"] = gpu - sum(parts.values())
     shares = ", ".join(f"{name} {seconds / gpu:.0%}" for name, seconds in parts.items() if seconds)
     return f"GPU {1000 * gpu:,.1f} ms ({shares}); host {1000 * each.host:,.1f} ms" + ", the limit" * (each.host > gpu)
@@ -89,6 +91,7 @@ def describe(plan: Plan) -> str:
         "ranks": f"{parallel.world_size:,} on {'CPU' if plan.cluster is None else plan.cluster.describe()}",
         "layout": f"tensor {parallel.tensor_model_parallel_size} x pipeline {len(plan.stages)}"
         + (f" ({virtual} chunks each)" if virtual else "")
+        + (f" x context {parallel.context_parallel_size} ({parallel.cp_comm_type})" if parallel.cp_comm_type else "")
         + f" x data {parallel.data_parallel_size}; micro-batch {config.training.micro_batch_size} of "
         f"{config.training.batches.largest:,} samples",
         "peak memory": _verdict(plan),
@@ -104,11 +107,13 @@ def describe(plan: Plan) -> str:
 
 
 def describe_layouts(plans: Sequence[Plan]) -> str:
-    rows = [["tensor", "pipeline", "chunks", "data", "micro-batch", "recompute", "peak memory", "tokens/s"]]
+    columns = {"tensor": "tensor", "pipeline": "pipeline", "chunks": "virtual"}
+    if any(plan.config.parallel.context_parallel_size > 1 for plan in plans):
+        columns["context"] = "context"
+    columns |= {"data": "data", "micro-batch": "micro_batch_size", "recompute": "recompute"}
+    rows = [[*columns, "peak memory", "tokens/s"]]
     for plan in plans:
         layout = plan.to_json()["layout"]
-        cells = [
-            layout[key] or "-" for key in ("tensor", "pipeline", "virtual", "data", "micro_batch_size", "recompute")
-        ]
+        cells = [layout[key] or "-" for key in columns.values()]
         rows.append([*map(str, cells), size(plan.memory.peak), f"{plan.tokens_per_s:,.0f}"])
     return "\n".join(_table(rows))

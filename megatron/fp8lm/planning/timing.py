@@ -21,7 +21,7 @@ def busy_seconds(cost: Cost, cluster: Cluster) -> float:
 def _replica_seconds(sent: float, messages: float, config: RunConfig, cluster: Cluster, *, one_hop: bool) -> float:
     """Replicas exchange within their node first, so that what leaves a node leaves it once."""
     parallel = config.parallel
-    tensor, replicas, ranks = parallel.tensor_model_parallel_size, parallel.data_parallel_size, parallel.world_size
+    tensor, replicas, ranks = parallel.tensor_model_parallel_size, parallel.replicas, parallel.world_size
     if not sent:
         return 0.0
     near, far = cluster.replicas_in_node(parallel), sent / cluster.bytes_per_s(tensor * replicas, ranks)
@@ -47,7 +47,7 @@ def _exchange_seconds(work: Work, micro_batch: float, config: RunConfig, cluster
         (weights, _FORWARD_SHARE * parallel.overlap_param_gather),
     )
     links = sum(max(seconds - share * micro_batch, seconds / buckets) for seconds, share in covers)
-    hops = 2 if 1 < cluster.replicas_in_node(parallel) < parallel.data_parallel_size else 1  # a miniature has one
+    hops = 2 if 1 < cluster.replicas_in_node(parallel) < parallel.replicas else 1  # a miniature has one
     spare = (micro_batch - prices.host(work.each.demands)) * sum(share for _, share in covers)
     return max(prices.gpu(once.aside) + links, hops * prices.host(once.aside) - spare)
 

@@ -143,23 +143,28 @@ class _Timeline:
         self.spans.append(_Span(kind, recorder.live, spent))
 
 
-def _stand_ins(topology: Topology, recorder: Recorder, gpu: Outcomes | None, tensor_speed: float | None) -> Topology:
+def _stand_ins(topology: Topology, recorder: Recorder, gpu: Outcomes | None, **speeds: float | None) -> Topology:
     links: dict[str, Any] = {}
-    for name in ("tensor", "gradients", "weights", "tied"):
+    for name in ("tensor", "context", "gradients", "weights", "tied"):
         if (link := getattr(topology, name)) is None:
             continue
         if gpu is None:
             links[name] = MeanLink(link.group, link.meter)
         else:
-            links[name] = GpuLink(link, recorder, tensor_speed if name == "tensor" else None)
+            links[name] = GpuLink(link, recorder, speeds.get(name), name=name)
     return replace(topology, **links)
 
 
 @contextlib.contextmanager
 def watched_trainer(
-    config: RunConfig, vocab_size: int, stage: int, gpu: Outcomes | None, tensor_speed: float | None
+    config: RunConfig,
+    vocab_size: int,
+    stage: int,
+    gpu: Outcomes | None,
+    tensor_speed: float | None,
+    context_speed: float | None = None,
 ) -> Iterator[tuple[Trainer, Recorder]]:
-    """The first rank of a pipeline stage: on a CPU, or on a GPU with a tensor link of so many bytes a second."""
+    """The first rank of a pipeline stage: on a CPU, or on a GPU with links of so many bytes a second."""
     parallel, recorder = config.parallel, Recorder(gpu)
     with contextlib.ExitStack() as stack:
         if gc.isenabled():  # so that the result does not depend on when it runs
@@ -170,7 +175,8 @@ def watched_trainer(
         topology = stack.enter_context(pretend(parallel, first_rank(parallel, stage), device))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True) if gpu is None else cuda_operators())
         stack.enter_context(recorder)
-        trainer = Trainer(config, NullTokenizer(vocab_size), _stand_ins(topology, recorder, gpu, tensor_speed))
+        topology = _stand_ins(topology, recorder, gpu, tensor=tensor_speed, context=context_speed)
+        trainer = Trainer(config, NullTokenizer(vocab_size), topology)
         if gpu is not None:
             trainer.optimizer.load_scaling_state({})  # delayed scales, as in every step but the first
             for product in trainer.model.products().values():
@@ -179,10 +185,17 @@ def watched_trainer(
         yield trainer, recorder
 
 
-def trace(config: RunConfig, vocab_size: int, stage: int, gpu: Outcomes | None, tensor_speed: float | None) -> Trace:
+def trace(
+    config: RunConfig,
+    vocab_size: int,
+    stage: int,
+    gpu: Outcomes | None,
+    tensor_speed: float | None,
+    context_speed: float | None = None,
+) -> Trace:
     """A whole step of `watched_trainer`."""
     count = micro_batches(config)
-    with watched_trainer(config, vocab_size, stage, gpu, tensor_speed) as (trainer, recorder):
+    with watched_trainer(config, vocab_size, stage, gpu, tensor_speed, context_speed) as (trainer, recorder):
         timeline = _Timeline(trainer, recorder)
         trace_step(trainer, count)
         timeline.begin("update")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
@@ -27,6 +28,7 @@ from megatron.fp8lm.metrics.reporter import check_writable
 from megatron.fp8lm.model.build import declare_model
 from megatron.fp8lm.parallel.topology import pretend
 from megatron.fp8lm.tokenizer import Tokenizer
+from megatron.fp8lm.training.inputs import finds_documents
 from megatron.fp8lm.training.loop import check_remaining, divergence_error, samples_needed
 from megatron.fp8lm.training.summary import summarize
 from megatron.fp8lm.training.trainer import Trainer
@@ -47,7 +49,10 @@ def fake_trainer(config: RunConfig, tokenizer: Tokenizer, stage: int) -> Iterato
 def trace_step(trainer: Trainer, micro_batches: int) -> None:
     config = trainer.config
     shape = config.training.micro_batch_size, config.model.seq_length
-    batch = Batch(torch.zeros(shape, dtype=torch.int64), torch.zeros(shape, dtype=torch.int64), torch.ones(shape))
+    with unset_fake_temporarily():  # one document a row, which costs attention the most
+        positions = torch.from_numpy(np.indices(shape)[1]) if finds_documents(config) else None
+    tokens, labels = (torch.zeros(shape, dtype=torch.int64) for _ in range(2))
+    batch = Batch(tokens, labels, torch.ones(shape), positions)
     trainer.launch_step(itertools.repeat(batch), micro_batches * shape[0] * trainer.topology.dp_size)
     trainer.optimizer.finish_weights()
 

@@ -49,6 +49,9 @@ def _links(trainer: Trainer) -> dict[str, str]:
             rows["sequence link"] += "; the inputs of FP4 layers are gathered in e2m1"
     if topology.pp_size > 1:
         rows["pipeline link"] = recipe.pipeline_link
+    if topology.cp_size > 1:
+        method = "all-to-all over heads" if config.parallel.cp_comm_type == "a2a" else "gathered keys and values"
+        rows["context link"] = f"{recipe.context_link}, {method}"
     return {name: text.replace("native", dtype) for name, text in rows.items()} or {"links": "none: one rank"}
 
 
@@ -61,11 +64,12 @@ def summarize(trainer: Trainer) -> str:
         layers = {f"{text} (on this pipeline stage)" for text in layers}
     head = trainer.recipe.product if trainer.recipe.head_product == "fp8" else dtype
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    context = f" x context {topology.cp_size}" if topology.cp_size > 1 else ""
     rows = {
         "model": f"{count_parameters(config.model, trainer.tokenizer.vocab_size):,} parameters in {dtype}, "
         f"level {config.precision.opt_level}",
         "ranks": f"{config.parallel.world_size} on {hardware}: "
-        f"tensor {topology.tp_size} x pipeline {topology.pp_size} x data {topology.dp_size}",
+        f"tensor {topology.tp_size} x pipeline {topology.pp_size}{context} x data {topology.dp_size}",
         "layers": describe_layers(config.model),
         "layer GEMMs": "\n".join(sorted(layers)).replace("the model's dtype", dtype),
         "output GEMM": head,
@@ -77,12 +81,13 @@ def summarize(trainer: Trainer) -> str:
     halves = [half for outline in outline_layers(config.model) for half in outline.layer.halves]
     if model.context.saves_fp8 and any(half.obstacle for half in halves):
         rows["saved activations"] += "\nplain halves rebuild nothing: they keep every linear's input as multiplied too"
-    if config.data.instruction_tuning:
+    if config.data.masks_documents or config.parallel.cp_comm_type == "all_gather":
         varlen = has_varlen_kernel(
             device, model.context.dtype, config.model.kv_channels, config.model.attention_backend
         )
+        part = "example" if config.data.instruction_tuning else "document" if config.data.masks_documents else "chunk"
         rows["attention"] = (
-            f"{dtype}; FlashAttention over packed examples" if varlen else f"{rows['attention']}, example by example"
+            f"{dtype}; FlashAttention over packed {part}s" if varlen else f"{rows['attention']}, {part} by {part}"
         )
     for label, kinds in {
         "linear layers": ("linear", "other"),

@@ -23,12 +23,12 @@ from megatron.fp8lm.health import Monitor
 from megatron.fp8lm.metrics.reports import Health, Origin
 from megatron.fp8lm.model.build import build_model, channel_over
 from megatron.fp8lm.model.gpt import GPT
-from megatron.fp8lm.model.packing import Packing
 from megatron.fp8lm.parallel.pipeline import StageCommunicator
 from megatron.fp8lm.parallel.shared_grads import SharedGradients
 from megatron.fp8lm.parallel.topology import Topology
 from megatron.fp8lm.tokenizer import Tokenizer
 from megatron.fp8lm.training.divergence import DivergenceWatch
+from megatron.fp8lm.training.inputs import prepare
 from megatron.fp8lm.training.loss_scale import LossScale
 from megatron.fp8lm.training.optimizer import build_optimizer
 from megatron.fp8lm.training.timers import Timers
@@ -105,8 +105,8 @@ class Trainer:
         return any(map(self._reads_data, self.model.chunks))
 
     def _reads_data(self, chunk: GPT) -> bool:
-        """Every layer must know where a row's examples start."""
-        return chunk.pre_process or chunk.post_process or self.config.data.instruction_tuning
+        """Under document masks, every layer must know where a row's documents start."""
+        return chunk.pre_process or chunk.post_process or self.config.data.masks_documents
 
     @property
     def last_iteration(self) -> int:
@@ -136,13 +136,13 @@ class Trainer:
             return self._monitor.watch_ends(chunk, chunk(None)), None
         with self.timers.span("batch-generator"):
             batch = next(batches)
-        fields = (batch.tokens, batch.labels, batch.loss_mask)
-        tokens, labels, mask = (field.to(self.topology.device, non_blocking=True) for field in fields)
-        packing = None if batch.positions is None else Packing.of(batch.positions, self.topology.device)
+        device, shard = self.topology.device, self.model.context.context_parallel
+        tokens, labels, mask, packing, whole_mask = prepare(batch, self.config, self.tokenizer.eod, device, shard)
         if not chunk.post_process:
             return self._monitor.watch_ends(chunk, chunk(tokens, labels, mask, packing)), None
         count = mask.sum()
-        counted = count.int()
+        # The schedule divides by this count, so the context-parallel ranks' losses add up to the micro-batch's mean.
+        counted = (count if shard is None else whole_mask.sum()).int()
 
         def loss_func(total: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
             return total, counted, torch.stack([total.detach(), count])
@@ -158,8 +158,8 @@ class Trainer:
                 chunk.train(not forward_only)
         micro_batch = config.training.micro_batch_size
         schedule = get_forward_backward_func(topology.pp_size, config.parallel.virtual_pipeline_model_parallel_size)
-        streams = [batches] * len(chunks)  # in pretraining, one chunk at most of any rank reads it
-        if batches is not None and config.data.instruction_tuning:
+        streams = [batches] * len(chunks)  # without document masks, one chunk at most of any rank reads it
+        if batches is not None and config.data.masks_documents:
             streams = list(itertools.tee(batches, len(chunks)))
         micro_batches = samples // (micro_batch * topology.dp_size)
         totals = schedule(
@@ -181,7 +181,8 @@ class Trainer:
         """All of a step that runs on the device, without waiting for it. Returns (loss, gradient norm)."""
         config, topology, optimizer = self.config, self.topology, self.optimizer
         # Dropout depends on the seed and the step alone, so a resumed run needs no generator state.
-        torch.manual_seed(Noise.keyed(optimizer.clock.seed, self.iteration, topology.pp_rank, topology.dp_rank).key)
+        place = topology.pp_rank, topology.replica_rank
+        torch.manual_seed(Noise.keyed(optimizer.clock.seed, self.iteration, *place).key)
         totals = self._run_schedule(batches, samples, forward_only=False)
         with self.timers.span("all-grads-sync"):
             self._copies.sum_gradients()
@@ -192,11 +193,13 @@ class Trainer:
             torch.cuda.empty_cache()
 
         tokens = totals[1].clamp_min(1)
-        per_token = (topology.dp_size / tokens).float() if config.training.calculate_per_token_loss else 1.0
+        # The reduction takes the mean over all replicas, where the context-parallel ranks' parts must be summed.
+        per_token = config.training.calculate_per_token_loss
+        factor = (topology.replicas / tokens).float() if per_token else float(topology.cp_size)
         with self.timers.span("optimizer"):
             optimizer.step(
                 max_norm=config.optimizer.clip_grad,
-                multiplier=per_token / self.loss_scale.value,
+                multiplier=factor / self.loss_scale.value,
                 wait=not config.parallel.overlap_param_gather,
             )
         optimizer.zero_grad()
@@ -257,7 +260,7 @@ class Trainer:
         elif saved != self._schedule and not options.override_opt_param_scheduler:
             detail = "; ".join(f"{k} was {saved[k]} and is {v}" for k, v in self._schedule.items() if saved[k] != v)
             raise UserError(
-                f"the rate schedule differs from the checkpoint's ({detail}; steps count samples): pass "
+                f"the learning rate schedule differs from the checkpoint's ({detail}; steps count samples): pass "
                 "--override-opt-param-scheduler to use the new one, or --use-checkpoint-opt-param-scheduler"
             )
         self.iteration, self.consumed_samples = state["iteration"], state["consumed_samples"]

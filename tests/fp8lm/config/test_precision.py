@@ -27,6 +27,7 @@ ALONE = {
     "tensor_link": ("--tp-link-format e5m2", "e5m2"),
     "sequence_link": ("--sp-link-format int8", "int8"),
     "pipeline_link": ("--pp-link-format native", "native"),
+    "context_link": ("--cp-link-format e4m3", "e4m3"),
 }
 
 

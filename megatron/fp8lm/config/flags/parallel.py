@@ -12,7 +12,13 @@ PARALLEL = (
     Flag("--num-virtual-stages-per-pipeline-rank", SIZE, "the same, given as a count of stages"),
     Flag("--decoder-first-pipeline-num-layers", SIZE, "layers on the first stage"),
     Flag("--decoder-last-pipeline-num-layers", SIZE, "layers on the last stage"),
-    Flag("--context-parallel-size", Choice(("1",), otherwise="context parallelism is not supported")),
+    Flag("--context-parallel-size", SIZE, "ranks that share each sequence (1)"),
+    Flag(
+        "--cp-comm-type",
+        Choice(("a2a", "all_gather", "p2p", "a2a+p2p"), {"allgather": "all_gather"}),
+        "how they exchange; p2p and a2a+p2p mean the default (a2a if the key-value heads divide, else all_gather)",
+        count="many",
+    ),
     Flag(
         "--expert-model-parallel-size", Choice(("1",), otherwise="it would have spread mixtures of experts over ranks")
     ),

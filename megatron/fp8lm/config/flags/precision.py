@@ -51,6 +51,7 @@ PRECISION = (
     Flag("--tp-link-format", recipe_choice("tensor_link"), "tensor-parallel traffic without --sequence-parallel"),
     Flag("--sp-link-format", recipe_choice("sequence_link"), "tensor-parallel traffic with it"),
     Flag("--pp-link-format", recipe_choice("pipeline_link"), "traffic between pipeline stages"),
+    Flag("--cp-link-format", recipe_choice("context_link"), "traffic between context-parallel ranks"),
     Flag("--loss-scale", POSITIVE, "FP16: a constant scale in place of a dynamic one"),
     Flag("--initial-loss-scale", POSITIVE, "FP16 (2^32)"),
     Flag("--min-loss-scale", POSITIVE, "FP16 (1)"),

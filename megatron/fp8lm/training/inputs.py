@@ -1,0 +1,54 @@
+"""A micro-batch as the model takes it: on the device, with its documents found, and cut to this rank's tokens."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.data.loader import Batch
+from megatron.fp8lm.model.packing import Packing, positions_in_documents
+from megatron.fp8lm.parallel.context_parallel import ContextParallel
+
+
+class Inputs(NamedTuple):
+    tokens: torch.Tensor
+    labels: torch.Tensor
+    loss_mask: torch.Tensor
+    packing: Packing | None
+    whole_loss_mask: torch.Tensor  # with the tokens of the other context-parallel ranks
+
+
+def finds_documents(config: RunConfig) -> bool:
+    """Whether a step needs to know where a sample's documents start."""
+    learned = config.model.position_embedding_type == "learned_absolute"
+    return config.data.masks_documents or (learned and config.data.restarts_positions)
+
+
+def prepare(batch: Batch, config: RunConfig, eod: int, device: torch.device, shard: ContextParallel | None) -> Inputs:
+    """Every context-parallel rank reads the whole batch, so none needs another to tell it of documents or counts."""
+    tokens, labels, mask = (x.to(device, non_blocking=True) for x in (batch.tokens, batch.labels, batch.loss_mask))
+    packing = _packing(batch, config, eod, device)
+    if shard is None:
+        return Inputs(tokens, labels, mask, packing, mask)
+    if packing is not None:
+        packing = replace(packing, positions=shard.take(packing.positions))
+    elif config.model.position_embedding_type == "learned_absolute":
+        positions = shard.take(_running_positions(batch, device))
+        packing = Packing(positions, (), positions.new_empty(0), masked=False)
+    return Inputs(shard.take(tokens, 1), shard.take(labels, 1), shard.take(mask, 1), packing, mask)
+
+
+def _packing(batch: Batch, config: RunConfig, eod: int, device: torch.device) -> Packing | None:
+    """A batch that has positions of its own is packed by them, unless the flags ask for half of that."""
+    if not finds_documents(config):
+        return None if batch.positions is None else Packing.of(batch.positions, device)
+    positions = positions_in_documents(batch.tokens, eod) if batch.positions is None else batch.positions
+    packing = replace(Packing.of(positions, device), masked=config.data.masks_documents)
+    return packing if config.data.restarts_positions else replace(packing, positions=_running_positions(batch, device))
+
+
+def _running_positions(batch: Batch, device: torch.device) -> torch.Tensor:
+    return torch.arange(batch.tokens.shape[1], device=device)[:, None]

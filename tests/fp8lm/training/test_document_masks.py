@@ -1,0 +1,71 @@
+import itertools
+
+import pytest
+import torch
+from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
+
+from megatron.fp8lm.data import Batch
+from megatron.fp8lm.training.inputs import prepare
+from tests.document_runs import EOD, MASKS, PLAIN_MOMENT, batches_for, gradient_error, row, train
+from tests.fp8lm.command_lines import refusal, resolved
+from tests.training_runs import INTERLEAVED, LLAMA, SP, assemble, trainer_for
+
+
+def each_document_alone(flags):
+    """The loss and the gradient of the first step's rows, from a model that knows nothing of documents."""
+    with trainer_for(f"{PLAIN_MOMENT} --micro-batch-size 4 {flags}") as trainer:
+        batch, loss = next(batches_for(trainer)), 0.0
+        for fields in zip(batch.tokens, batch.labels, batch.loss_mask, strict=True):
+            ends = [index + 1 for index, token in enumerate(fields[0][:-1]) if token == EOD]
+            for document in zip(*(field[None].tensor_split(ends, 1) for field in fields), strict=True):
+                part = trainer.model.chunks[0](*document) / batch.loss_mask.sum()
+                part.backward()
+                loss += part.item()
+        grads = [
+            (e.name, e.partition, e.slot.grad.matrix.dequantize().view(e.partition.local_shape))
+            for e in trainer.entries
+        ]
+        return loss, assemble([grads])
+
+
+@pytest.mark.parametrize(
+    ("model", "masks"), [("", MASKS), (LLAMA, "--reset-attention-mask")], ids=["learned positions", "RoPE"]
+)
+def test_loss_and_gradient_are_those_of_each_document_alone(model, masks):
+    model += " --num-layers 4"
+    loss, gradient = each_document_alone(model)
+    masked, unmasked = train(1, f"{model} {masks}", model)
+    layout = f"{SP} --recompute-granularity full" if "rope" in model else INTERLEAVED
+    for run in masked, *train(2, f"{model} {masks} {layout}"):
+        assert run.figures[0] == pytest.approx(loss, rel=1e-5)
+        assert gradient_error(run.gradient, gradient) < 1e-5
+    assert gradient_error(unmasked.gradient, gradient) > 0.1
+
+
+@pytest.mark.parametrize(("mask", "positions"), [(True, True), (True, False), (False, True)])
+def test_each_flag_gives_megatrons_mask_and_positions(mask, positions):
+    config = resolved("--reset-attention-mask " * mask + "--reset-position-ids" * positions)
+    tokens = torch.stack([row(index, 32)[:-1] for index in range(4)])
+    packing = prepare(Batch(tokens, tokens, torch.ones(4, 32)), config, EOD, torch.device("cpu"), None).packing
+    document = torch.arange(len(packing.lengths)).repeat_interleave(torch.tensor(packing.lengths)).view(4, 32)
+    for index, ids in enumerate(tokens):
+        hidden, _, expected = _get_ltor_masks_and_position_ids(ids, EOD, positions, mask, False, True)
+        own = document[index] * packing.masked
+        assert torch.equal((own[:, None] == own).tril(), ~hidden[0])
+        assert torch.equal(packing.positions.expand(32, 4)[:, index], expected)
+
+
+def test_each_flag_alone_reaches_the_model():
+    runs = train(1, "", "--reset-attention-mask", "--reset-position-ids", MASKS)
+    assert all(gradient_error(a.gradient, b.gradient) > 0.05 for a, b in itertools.combinations(runs, 2))
+
+
+def test_flags_that_change_nothing_are_named():
+    assert "--reset-position-ids (as in Megatron" in resolved(f"{LLAMA} --reset-position-ids").notices[-1]
+    assert "--reset-attention-mask (--data" in resolved(f"--dataloader-inter-document-masking {MASKS}").notices[-1]
+    assert resolved(f"{LLAMA} {MASKS}").notices == resolved("--reset-position-ids").notices == ()
+
+
+@pytest.mark.parametrize("flag", [*MASKS.split(), "--dataloader-inter-document-masking", "--context-parallel-size 2"])
+def test_the_transformer_engine_baseline_refuses_by_name(flag):
+    assert f"{flag} belongs to fp8-lm's own layers" in refusal(f"--transformer-impl transformer_engine {flag}", 2)
