@@ -173,17 +173,22 @@ MODULES = MappingProxyType(
 # An old name that did not go with its module, or that is spelt differently now, and "module:name" where it is.
 NAMES = MappingProxyType(
     {
+        "fp8.activations.Origin": "fp8.linear.activations:InputOrigin",
         "fp8.formats.EDGE": "fp8.formats:BLOCK_SIZE",
         "fp8.optimizer_state.check_group": "fp8.optimizer.updates:check_group",
         "fp8.optimizer_state.stored_parts": "fp8.parameter.restore:stored_parts",
         "fp8.parameter.Gradient": "fp8.parameter.main_grad:Gradient",
         "fp8.parameter.plain": "fp8.parameter.stored:plain",
         "fp8.parameter.slot_of": "fp8.parameter.state:slot_of",
+        "fp8.recipe.Link": "fp8.recipe:LinkFormat",
+        "fp8.selftest.comparison.Product": "fp8.selftest.harness:GemmCase",
+        "fp8.selftest.operands.Operands": "fp8.selftest.harness:CaseOperands",
         "fp8.slot.empty_parameter": "fp8.parameter.tensors:empty_parameter",
         "fp8.slot.holds_root": "fp8.parameter.moments:holds_root",
         "fp8.slot.second_moment": "fp8.parameter.moments:second_moment",
         "fp8.updates.Updater": "fp8.optimizer.updates:AdamWRule",
         "fp8.slot.Slot": "fp8.parameter.state:ParameterState",
+        "fp8.sources.plain": "fp8.linear.fused_casts:materialize",
         "fp8.sources.Source": "fp8.linear.fused_casts:FusedCast",
         "fp8.state_view.ParameterState": "fp8.optimizer.state_view:StateEntry",
         "megatron.fp8lm.parallel.copies.Copies": "megatron.fp8lm.parallel.shared_grads:SharedGradients",

@@ -57,7 +57,8 @@ def hand_over(accelerator: Any, optimizer: AdamW) -> None:
 
     Any other model is treated as before.
     """
-    stock_prepare, stock_no_sync = accelerator.prepare_model, accelerator.no_sync
+    stock_prepare = accelerator.prepare_model
+    stock_no_sync = accelerator.no_sync
 
     def is_ours(model: nn.Module) -> bool:
         return any(slot is not None and slot.optimizer is optimizer for slot in map(slot_of, model.parameters()))
@@ -73,4 +74,6 @@ def hand_over(accelerator: Any, optimizer: AdamW) -> None:
         accelerator.unscale_gradients()
         return clip_grad_norm_(parameters, max_norm, norm_type)
 
-    accelerator.prepare_model, accelerator.no_sync, accelerator.clip_grad_norm_ = prepare_model, no_sync, clip
+    accelerator.prepare_model = prepare_model
+    accelerator.no_sync = no_sync
+    accelerator.clip_grad_norm_ = clip

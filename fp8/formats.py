@@ -52,7 +52,7 @@ def get_format(name: str | Format) -> Format:
     return FORMATS[name]
 
 
-BLOCK_SIZE = 128  # the side of a tile or a square, and the height of an optimizer shard's stripe
+BLOCK_SIZE = 128  # the side of a scale's block, and the rows by which optimizer shards are cut
 
 
 class Block(enum.Enum):

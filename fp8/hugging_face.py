@@ -97,7 +97,8 @@ def _check_trainer(trainer: Trainer) -> None:
         raise ValueError("this trainer has trained already: call prepare before train")
     if trainer.model_init is not None:
         raise ValueError("model_init would replace the converted model: pass the model itself")
-    args, dtypes = trainer.args, {parameter.dtype for parameter in trainer.model.parameters()}
+    args = trainer.args
+    dtypes = {parameter.dtype for parameter in trainer.model.parameters()}
     if (args.bf16_full_eval and dtypes != {torch.bfloat16}) or (args.fp16_full_eval and dtypes != {torch.float16}):
         raise ValueError("bf16_full_eval and fp16_full_eval would cast the converted model: load it in that dtype")
 

@@ -18,7 +18,7 @@ class Rounded(Protocol):
     """A matrix in any stored form."""
 
     def dequantize(self) -> torch.Tensor:
-        """Its values."""
+        """The matrix's values."""
 
 
 class LinearProbe(Protocol):
@@ -26,7 +26,7 @@ class LinearProbe(Protocol):
         """Whether to call `rounded` in this pass. It is rare, so the exact values may be computed just for that."""
 
     def rounded(self, role: Role, exact: torch.Tensor, rounded: Rounded, first_row: int = 0) -> None:
-        """The matrix `exact` enters a product as the rows of `rounded` from `first_row` on."""
+        """The matrix `exact` enters a GEMM as the rows of `rounded` from `first_row` on."""
 
     def multiplied(self, role: Role, result: torch.Tensor) -> None:
         """In every pass: this rank's own X @ W.T or dY @ W, before any sum over ranks."""
@@ -38,7 +38,7 @@ class LinkProbe(Protocol):
 
 
 class GradientProbe(Protocol):
-    """While its `wants_addends` is false, if it has one, it is spared the addends that cost a GEMM to show."""
+    """Watches a gradient's sum. With a false `wants_addends`, it is spared the addends that cost a GEMM to show."""
 
     def added(self, addend: QTensor, total: QTensor) -> None:
         """`total` is the running sum, which has just taken in `addend`."""

@@ -72,7 +72,7 @@ class QTensor:
         return [self.data] if self.scale is None else [self.data, self.scale]
 
     def slice_rows(self, start: int, stop: int) -> QTensor:
-        """A view of some rows. Squares are never cut; a whole-tensor scale is shared with the view."""
+        """A view of some rows. 128x128 blocks are never cut; a whole-tensor scale is shared with the view."""
         scale = self.scale
         if scale is not None and self.block is Block.TILE:
             scale = scale[start:stop]

@@ -66,7 +66,7 @@ def quantize(x: torch.Tensor | QTensor, fmt: str | Format = "e4m3", block: str |
 
 
 def transpose(source: QTensor) -> QTensor:
-    """The exact transpose of one-byte squares, or of a one-byte matrix under one scale."""
+    """The exact transpose of one-byte 128x128 blocks, or of a one-byte matrix under one scale."""
     assert source.scale is not None and source.block is not Block.TILE
     data = torch.empty(source.columns, source.rows, dtype=source.data.dtype, device=source.device)
     kernels.transpose(source.data, data)

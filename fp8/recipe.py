@@ -1,4 +1,4 @@
-"""Recipes: which format each product, piece of state and link uses. A level is the name of one."""
+"""Recipes: which format each GEMM, piece of state and link uses. A level is the name of one."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from dataclasses import dataclass, fields, replace
 from types import MappingProxyType
 from typing import Any, Literal
 
+from fp8._moved import forwarding
+
 # "native" is the model's own dtype: BF16 in mixed precision.
-Link = Literal["native", "e4m3", "e5m2", "int8"]
+LinkFormat = Literal["native", "e4m3", "e5m2", "int8"]
 Moment = Literal["fp32", "bf16", "fp16", "e4m3"]
 
 # The most micro-batches that `grad="auto"` sums in one byte; docs/results.md has the measurement behind it.
@@ -56,11 +58,11 @@ class Recipe:
     # Links. With sequence parallelism `sequence_link` carries what `tensor_link` carries without it.
     grad_link: Literal["fp32", "bf16", "e4m3"] = "fp32"
     grad_reduce: Literal["all-to-all", "autoscale"] = "all-to-all"
-    tensor_link: Link = "native"
-    sequence_link: Link = "native"
-    pipeline_link: Link = "native"
+    tensor_link: LinkFormat = "native"
+    sequence_link: LinkFormat = "native"
+    pipeline_link: LinkFormat = "native"
 
-    # FP4 products in the linear layers, in place of `product`. FP4_OPTIONS says which recipe the others belong to.
+    # FP4 GEMMs in the linear layers, in place of `product`. FP4_OPTIONS says which recipe the others belong to.
     fp4: Literal["off", "dge-occ", "nvfp4"] = "off"
     fp4_scaling: Literal["vector", "tensor"] = "vector"
     fp4_dge: bool = True
@@ -93,7 +95,7 @@ class Recipe:
             if self.scaling in ("guarded", "mxfp8"):
                 raise ValueError(f"scaling {self.scaling!r} is a kind of FP8 GEMM: it needs product 'e4m3'")
             if self.scaling != "auto" and "e4m3" not in (self.weight, self.embedding_weight):
-                raise ValueError(f"scaling {self.scaling!r} has no effect without FP8 products or FP8 weights")
+                raise ValueError(f"scaling {self.scaling!r} has no effect without FP8 GEMMs or FP8 weights")
         if self.scaling == "mxfp8" and self.product == "hybrid":
             raise ValueError("scaling 'mxfp8' multiplies E4M3 alone: use product 'e4m3'")
         if self.master in ("residual", "none") and self.weight != "e4m3":
@@ -173,3 +175,5 @@ _O3 = {**_O2, "embedding_weight": "e4m3", "tensor_link": "e4m3", "sequence_link"
 _O3 |= {"context_link": "int8"}
 _O4 = {**_O3, "master": "residual", "exp_avg_sq": "e4m3", "activations": "e4m3"}
 LEVELS = MappingProxyType({"O0": {}, "O1": _O1, "O2": _O2, "O3": _O3, "O4": _O4})
+
+__getattr__ = forwarding(__name__)

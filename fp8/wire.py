@@ -1,4 +1,4 @@
-"""A matrix as it travels: each row's bytes followed by that row's tile scales.
+"""A matrix as it travels: each row's bytes followed by that row's block scales.
 
 Any run of rows is then one contiguous message that decodes alone, and the messages of several ranks, laid end to
 end, are again such a matrix. Nothing is packed before a send or unpacked after a receive.
@@ -24,8 +24,9 @@ def _round_up(size: int, multiple: int) -> int:
 
 @functools.cache
 def _row_layout(columns: int, dtype: torch.dtype, shares_scale: bool) -> tuple[int, slice | None, int]:
-    """A row in bytes: the end of its values, the place of its tile scales if it has any, and its length."""
-    fmt, values = FORMAT_OF_DTYPE[dtype], columns * dtype.itemsize
+    """A row in bytes: the end of its values, the place of its block scales if it has any, and its length."""
+    fmt = FORMAT_OF_DTYPE[dtype]
+    values = columns * dtype.itemsize
     start = _round_up(values, 4)
     if shares_scale or not fmt.scaled or fmt is FP16:
         return values, None, start
@@ -54,7 +55,7 @@ class Wire:
     def empty(
         rows: int, columns: int, fmt: Format, device: torch.device, shared_scale: torch.Tensor | None = None
     ) -> Wire:
-        size = _row_layout(columns, fmt.dtype, shared_scale is not None)[2]
+        size = _row_layout(columns, fmt.dtype, shares_scale=shared_scale is not None)[2]
         return Wire(torch.empty(rows, size, dtype=torch.uint8, device=device), columns, fmt, shared_scale)
 
     @staticmethod
@@ -88,8 +89,10 @@ class Wire:
 
     def matrix(self) -> QTensor:
         """A view that the kernels read and write."""
-        buffer, dtype, shared = self.buffer, self.format.dtype, self.shared_scale
-        values, scales, _ = _row_layout(self.columns, dtype, shared is not None)
+        buffer = self.buffer
+        dtype = self.format.dtype
+        shared = self.shared_scale
+        values, scales, _ = _row_layout(self.columns, dtype, shares_scale=shared is not None)
         data = (buffer if values == buffer.shape[-1] else buffer[..., :values]).view(dtype)
         if scales is not None:
             return QTensor(data, buffer[..., scales].view(torch.float32))

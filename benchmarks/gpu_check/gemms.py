@@ -1,6 +1,6 @@
 """Sustained rates of the twelve GEMMs of a GPT-7B layer, and of its attention.
 
-A GPU that multiplies random data for a second slows its clock to its power limit, as it does in training. Operands
+A GPU that multiplies random data for a second slows its clock to its power limit, as it does in training. CaseOperands
 are cast beforehand, so the rates are the ceiling of any speed-up.
 """
 
@@ -19,7 +19,7 @@ from benchmarks.gpu_check.schedule import FAST_ACCUMULATION
 from fp8 import hardware, kernels
 from fp8.formats import E4M3, Block
 from fp8.kernels.gemm import add_product, plain_matmul, scaled_matmul
-from fp8.selftest.harness import Operands
+from fp8.selftest.harness import CaseOperands
 
 SUSTAINED_SECONDS = 1.0
 _LINEARS = MappingProxyType({"qkv": (3, 1), "proj": (1, 1), "fc1": (4, 1), "fc2": (1, 4)})  # outputs, inputs / hidden
@@ -66,7 +66,7 @@ def layer_gemms(hidden: int, tokens: int) -> Iterator[Gemm]:
 
 def _call(kind: str, gemm: Gemm, device: torch.device) -> Callable[[], object]:
     """BF16 operands lie as at O0: the backward pass reads transposed views, and adds dW to an FP32 sum."""
-    make, (m, n, k) = Operands(gemm.m, gemm.k, device, kernels.cast), gemm[-3:]
+    make, (m, n, k) = CaseOperands(gemm.m, gemm.k, device, kernels.cast), gemm[-3:]
     if kind != "bf16":
         scaling = _SCALINGS[kind]
         a = make.as_operand(make.stored(make.values(m, k), E4M3, scaling.left))

@@ -18,14 +18,14 @@ from fp8 import hardware, kernels
 from fp8.formats import E4M3, Block
 from fp8.kernels.gemm import plain_matmul, scaled_matmul
 from fp8.selftest.cases import CASES
-from fp8.selftest.harness import Case, Operands
+from fp8.selftest.harness import Case, CaseOperands
 
 COMPILING_SECONDS = 60  # after which a lane starts on no further reference, and times those that it has
 
 
-def _operands(bench: Bench) -> Operands:
+def _operands(bench: Bench) -> CaseOperands:
     """GPT-7B's width, and enough rows that even one-byte operands overflow an H100's 50 MB cache."""
-    return Operands(*((128, 256) if bench.cpu else (32768, 4096)), bench.device, kernels.cast)
+    return CaseOperands(*((128, 256) if bench.cpu else (32768, 4096)), bench.device, kernels.cast)
 
 
 def _rate(bench: Bench, case: Case, function: Callable[..., Any]) -> float:

@@ -1,12 +1,11 @@
-"""Refusing PyTorch's data-parallel wrappers around a model that our optimizer trains.
+"""Guards against what other libraries would do to a converted model, out of the user's sight.
 
-DistributedDataParallel would overwrite each master with rank 0's FP8 rounding, and read gradients while they are
-being reduced. A trainer applies these wrappers out of the user's sight, so the model itself must object.
+PyTorch's data-parallel wrappers are refused. DistributedDataParallel would overwrite each master with rank 0's FP8
+rounding, and read gradients while they are being reduced. A trainer applies them itself, so the model must object.
 
-What a conversion must know of PEFT's adapters. They are recognised by their classes' names, so PEFT is not imported.
-
-A frozen FP8 weight lies exactly on the FP8 grid, and most of an adapter's update is smaller than half a step of that
-grid. Merged into the stored weight it would round away, so merging happens only in the model's own dtype.
+PEFT's adapters are merged only in the model's own dtype. A frozen FP8 weight lies exactly on the FP8 grid, and most of
+an adapter's update is smaller than half a step of that grid, so it would round away. Adapters are recognised by their
+classes' names, so PEFT is not imported.
 """
 
 from __future__ import annotations
@@ -29,9 +28,10 @@ _MESSAGE = (
 
 
 class WrapperGuard:
-    """Both the names that DistributedDataParallel asks its module for when it is built, and a forward pre-hook.
+    """Raises when the model is wrapped for data parallelism.
 
-    The hook catches a wrapper around some larger module, which never asks this one.
+    DistributedDataParallel iterates over it, as its module's list of names to ignore, when it is built. As a forward
+    pre-hook it catches a wrapper around some larger module, which never asks this one.
     """
 
     def __iter__(self) -> Iterator[str]:
@@ -80,7 +80,8 @@ class RevertingMerge:
     """Stands in for `merge_and_unload`, which then returns an ordinary model."""
 
     def __init__(self, tuner: nn.Module, revert: Callable[[nn.Module], object]) -> None:
-        self.tuner, self.revert = tuner, revert
+        self.tuner = tuner
+        self.revert = revert
 
     def __call__(self, *args: Any, **kwargs: Any) -> nn.Module:
         self.revert(self.tuner)

@@ -123,12 +123,13 @@ def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: object) -> None:
 def _convert_parameters(
     converted: dict[str, tuple[nn.Parameter, Storage]], clock: Clock, replicas: Replicas
 ) -> OptimizerBuilder:
-    """One parameter at a time, so that no second copy of the model ever exists. Frozen ones get no slot."""
+    """Convert one parameter at a time, so that no second copy of the model exists. Frozen ones get no state."""
     specs = {name: ParameterSpec(name, p.shape, storage) for name, (p, storage) in converted.items() if p.requires_grad}
     builder = OptimizerBuilder(list(specs.values()), clock, [replicas])
     for name, (parameter, storage) in converted.items():
         if name in specs:
-            grad, parameter.grad = parameter.grad, None
+            grad = parameter.grad
+            parameter.grad = None
             values = _values(parameter) if storage.weight is None else modules.swap_in_fp8(parameter, storage.weight)
             slot = builder.state(specs[name], parameter)
             slot.assign(values)
@@ -151,7 +152,7 @@ def _values(parameter: nn.Parameter) -> torch.Tensor:
 def _adopter(
     model: nn.Module, optimizer: torch.optim.Optimizer, kinds: dict[int, Kind], recipe: Recipe, clock: Clock
 ) -> Callable[[nn.Parameter], ParameterState]:
-    """What makes the slot of a parameter that is unfrozen or added later, or that lies outside the model."""
+    """A function that makes the state of a parameter that is unfrozen or added later, or lies outside the model."""
 
     def adopt(parameter: nn.Parameter) -> ParameterState:
         held = (p for group in optimizer.param_groups for p in group["params"])
@@ -233,7 +234,8 @@ def _link(model: nn.Module, trained: set[int], choice: bool | dist.ProcessGroup,
 
 
 def _watch_cached_weight(layer: nn.Module) -> None:
-    forward, weight = modules.stand_in(layer), layer.weight
+    forward = modules.stand_in(layer)
+    weight = layer.weight
     quantises = isinstance(forward, modules.LinearForward) and not isinstance(forward.product, NativeProduct)
     if quantises and type(weight) is nn.Parameter and slot_of(weight) is not None:
         weight.__class__ = WatchedParameter

@@ -74,7 +74,8 @@ def _reason(module: nn.Module, parent: nn.Module, parameter: nn.Parameter) -> st
 
 def left_out(model: nn.Module, layers: Collection[nn.Module], kept: Collection[nn.Module]) -> LeftOut:
     """`layers` are those that are converted. The modules in `kept` were excluded on purpose, and are not counted."""
-    kinds, found = parameter_kinds(model, layers, ()), LeftOut()
+    kinds = parameter_kinds(model, layers, ())
+    found = LeftOut()
     for name, parameter in model.named_parameters():
         path = name.split(".")
         module, parent = (model.get_submodule(".".join(path[:-up])) for up in (1, 2))
@@ -136,7 +137,7 @@ def describe_product(product: Product, device: torch.device) -> str:
 
 
 def describe(model: nn.Module) -> str:
-    """The products, state and kernels of a model that has been through `fp8.initialize`."""
+    """The GEMMs, state and kernels of a model that has been through `fp8.initialize`."""
     device = next(model.parameters()).device
     products: Counter[str] = Counter()
     for module in model.modules():
@@ -144,7 +145,7 @@ def describe(model: nn.Module) -> str:
             products[describe_product(forward.product, device)] += 1
         elif isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
             products["the model's dtype"] += 1
-    lines = [f"products: {how} ({count} layers)" for how, count in products.items()]
+    lines = [f"GEMMs: {how} ({count} layers)" for how, count in products.items()]
     layers = [module for module in model.modules() if isinstance(stand_in(module), LinearForward)]
     lines += [f"not in FP8: {line}" for line in left_out(model, layers, ()).lines() if layers]
     lines += [f"state: {line}" for line in describe_state(model.parameters()).splitlines()]

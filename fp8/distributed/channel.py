@@ -1,6 +1,4 @@
-"""Collectives on one matrix, over a link with a wire format.
-
-Reduce-scatter and all-gather of several matrices at once, in one message to each rank.
+"""Collectives in a wire format: `Channel` for one matrix, and functions that put several into one message a rank.
 
 A reduction is an all-to-all followed by a sum in FP32, in rank order. Adding in FP8 along a ring would round once
 for every rank, and its error would grow with their number; this rounds once however many there are.
@@ -45,7 +43,8 @@ def scatter_sum(
         lane = [cut[within.rank :: within.size] for cut in cuts]
         partial = [w.like(w.buffer.new_empty(sum(cut), w.row_bytes)) for w, cut in zip(wires, lane, strict=True)]
         yield from _hop(within, wires, cuts, [wire.matrix() for wire in partial], 1.0)
-        wires, cuts = partial, lane
+        wires = partial
+        cuts = lane
     yield from _hop(link, wires, cuts, targets, multiplier)
 
 
@@ -68,7 +67,7 @@ def _hop(link: Link, wires: Sequence[Wire], cuts: Cuts, targets: Sequence[QTenso
 
 
 def gather_pieces(link: Link, pieces: Sequence[Sequence[torch.Tensor]]) -> Stages[None]:
-    """`pieces[i][r]` is flat bytes that rank r holds the truth of. Copy each to every rank, in place."""
+    """`pieces[i][r]` is flat bytes that are up to date on rank r. Copy each to every rank, in place."""
     by_rank = list(zip(*pieces, strict=True))
     sizes = [[piece.numel() for piece in held] for held in by_rank]
     gathered = yield from link.gather(torch.cat(by_rank[link.rank]), [sum(split) for split in sizes])
@@ -110,7 +109,7 @@ def weight_pieces(weight: QTensor, cut: Sequence[int]) -> list[Sequence[torch.Te
 
 @dataclass(frozen=True)
 class Channel:
-    """With no `format`, matrices travel in their own dtype. Rows are what is scattered and gathered.
+    """A link with a wire format; with none, matrices travel in their own dtype. Rows are scattered and gathered.
 
     A matrix is encoded on the caller's stream. Were that left to the side stream, the GEMM that should overlap the
     transfer would take every SM before NCCL's kernel was ready. The `_now` forms are for results needed at once.
@@ -127,7 +126,7 @@ class Channel:
         return wire
 
     def all_gather(self, wire: Wire) -> Pending[QTensor]:
-        """Every rank's rows, in rank order and still encoded: a product can read them as they are."""
+        """Every rank's rows, in rank order and still encoded: a GEMM can read them as they are."""
         return self.link.start(self.all_gather_stages(wire), wire.buffer.device, keep=wire)
 
     def all_gather_now(self, wire: Wire) -> QTensor:
@@ -175,7 +174,8 @@ class Channel:
         return self.link.hops is None and rows > 0 and rows % self.link.size == 0
 
     def _scatter_sum(self, wire: Wire, dtype: torch.dtype) -> Stages[torch.Tensor]:
-        link, buffer = self.link, wire.buffer
+        link = self.link
+        buffer = wire.buffer
         rows, row_bytes = buffer.shape
         total = buffer.new_empty(rows // link.size + (link.rank < rows % link.size), wire.columns, dtype=dtype)
         if self._in_equal_shares(rows):
@@ -189,7 +189,8 @@ class Channel:
         link = self.link
         if self._in_equal_shares(wire.rows):
             shares = wire.buffer.view(link.size, -1, wire.row_bytes)
-            parts, own = (yield from link.exchange_equal(shares)), shares[link.rank]
+            parts = yield from link.exchange_equal(shares)
+            own = shares[link.rank]
             kernels.reduce(wire.like(parts).matrix(), wire.like(own).matrix(), 1.0)
             del parts
             wire = wire.like((yield from link.gather_equal(own)))

@@ -36,7 +36,8 @@ def _row_width(count: int) -> int:
 def _rows(tensor: torch.Tensor, pieces: int = 1) -> torch.Tensor:
     """A flat copy or view of `tensor` as a matrix, with each of its equal pieces padded to whole rows."""
     count = tensor.numel() // pieces
-    flat, width = plain(tensor).detach().reshape(pieces, count), _row_width(count)
+    flat = plain(tensor).detach().reshape(pieces, count)
+    width = _row_width(count)
     return (F.pad(flat, (0, -count % width)) if count % width else flat).reshape(-1, width)
 
 

@@ -1,12 +1,11 @@
 """A process group that moves bytes, and counts them. The backend never adds one-byte values: it only carries them.
 
+A collective of several stages is a generator that starts a transfer, yields its handle, and carries on once that has
+arrived. `Pending` runs one beside the computation. The handle is None for a transfer that was queued on the current
+stream, which needs no waiting for.
+
 Only transfers of CPU tensors are made with `async_op`. With it, PyTorch would run NCCL on the group's own stream, at
 normal priority. Without it NCCL's kernel is queued on the current stream, and the host still does not wait.
-
-Collectives of several stages that run beside the computation.
-
-Each is written as a generator that starts a transfer, yields its handle, and carries on once that has arrived.
-The handle is None for a transfer that was queued on the current stream, which needs no waiting for.
 """
 
 from __future__ import annotations
@@ -107,7 +106,7 @@ class Pending(Generic[T]):
         return self._result
 
     def __del__(self) -> None:
-        """One that an exception left behind may still be writing to its inputs."""
+        """Wait for a collective that an exception left behind, as it may still be writing to its inputs."""
         if self._done is not None:
             self._origin.wait_event(self._done)
 

@@ -1,4 +1,4 @@
-"""The two FP4 recipes, as products of the linear layer. `fp8.linear.gemms` explains its three products.
+"""The two FP4 recipes for a linear layer's three GEMMs, which `fp8.linear.gemms` explains.
 
 One packed X is gathered, multiplied, saved, and used again for dW; a layer that rebuilds X, as at O4, packs it again.
 W is packed once a step from the weight as it is stored, with its outputs as rows.
@@ -11,7 +11,7 @@ W is packed once a step from the weight as it is stored, with its outputs as row
               dX = Q'(dY) @ Q(W)                           Q' rounds stochastically
               dW = Q'(dY.T @ H) @ Q(Q(X).T @ H).T          H mixes each 16 tokens, and H @ H.T = 1
 
-In dge-occ's backward products the row scales lie along the dimension that is summed, where no tensor core can apply
+In dge-occ's backward GEMMs the row scales lie along the dimension that is summed, where no tensor core can apply
 them. So they are multiplied into dY before it is rounded.
 """
 
@@ -51,11 +51,11 @@ class _WeightUse:
 
 
 @dataclass
-class _Gradient:
-    """dY. How it is rounded depends on the other operand, so that waits for the product."""
+class _OutputGradient:
+    """dY, not yet rounded: how it is rounded depends on the GEMM's other operand."""
 
     values: torch.Tensor
-    rounded: QTensor | Packed | None = None  # as it entered the product for dX
+    rounded: QTensor | Packed | None = None  # as it entered the GEMM for dX
     factor: torch.Tensor | float = 1.0  # what it was multiplied by before that
 
     def dequantize(self) -> torch.Tensor:
@@ -71,12 +71,13 @@ def _outputs_as_rows(weight: torch.Tensor, stored_transposed: bool) -> QTensor:
 
 
 class Fp4Product(abc.ABC):
-    """With `across`, this layer holds a part of each input row, and that link's other ranks hold the rest."""
+    """The base of the FP4 GEMMs. With `across`, each input row continues on that link's other ranks."""
 
     takes_sources = False
 
     def __init__(self, recipe: Recipe, device: torch.device, across: Link | None) -> None:
-        self.recipe, self.across = recipe, across
+        self.recipe = recipe
+        self.across = across
         self.route = Route.on(device, has_blocks=recipe.fp4 == "nvfp4")
         self._cached: tuple[object, Packed] | None = None
 
@@ -94,14 +95,14 @@ class Fp4Product(abc.ABC):
     def _pack_weight(self, weight: QTensor) -> Packed: ...
 
     @abc.abstractmethod
-    def _input_gradient(self, dy: _Gradient, w: Packed, weight: torch.Tensor) -> torch.Tensor: ...
+    def _input_gradient(self, dy: _OutputGradient, w: Packed, weight: torch.Tensor) -> torch.Tensor: ...
 
     @abc.abstractmethod
     def _weight_gradient(self, dy: torch.Tensor, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
-        """[outputs, inputs], in FP32."""
+        """dW, [outputs, inputs], in FP32."""
 
     def for_gather(self, matrix: torch.Tensor, channel: Channel) -> Packed:
-        """Whatever the link's format: these are the bytes that the product would make of the values anyway."""
+        """X packed to FP4, whatever the link's format: the GEMM would make these bytes of it anyway."""
         return self._pack_inputs(matrix)
 
     def inputs(
@@ -111,7 +112,7 @@ class Fp4Product(abc.ABC):
         return packed if straight else None, packed if transposed else None
 
     def grads(self, dy: Operand, dtype: torch.dtype, straight: bool, transposed: bool) -> tuple[Any, Any]:
-        gradient = _Gradient(dy if isinstance(dy, torch.Tensor) else as_tensor(dy, dtype))
+        gradient = _OutputGradient(dy if isinstance(dy, torch.Tensor) else as_tensor(dy, dtype))
         return gradient if straight else None, gradient if transposed else None
 
     def weight(self, weight: torch.Tensor, dtype: torch.dtype, transposed: bool) -> _WeightUse:
@@ -128,16 +129,18 @@ class Fp4Product(abc.ABC):
         return packed
 
     def multiply(self, a: Any, b: Any, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if isinstance(a, _Gradient):
-            return self._input_gradient(a, self.packed_weight(b.weight, not b.transposed), b.weight).to(dtype)
-        w = self.packed_weight(b.weight, b.transposed)
+        if isinstance(a, _OutputGradient):
+            return self._input_gradient(
+                a, self.packed_weight(b.weight, stored_transposed=not b.transposed), b.weight
+            ).to(dtype)
+        w = self.packed_weight(b.weight, stored_transposed=b.transposed)
         y = points_matmul(a, w, self.route).mul_(a.scale)
         if a.outliers:
             y += packing.residual_times(a, as_e4m3(w, transposed=True).dequantize(exact_dtype(w.device)))
         y *= w.scale.t().contiguous()
         return (y if bias is None else y.add_(bias)).to(dtype)
 
-    def weight_gradient(self, dy: _Gradient, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+    def weight_gradient(self, dy: _OutputGradient, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
         dw = self._weight_gradient(dy.values, x, weight, transposed)
         return (dw.t() if transposed else dw).to(weight.dtype, memory_format=torch.contiguous_format)
 
@@ -172,21 +175,23 @@ class DgeOccProduct(Fp4Product):
         values = weight.data if weight.scale is None else weight.dequantize()
         return pack_rows(values, one_scale=self.recipe.fp4_scaling == "tensor", across=self.across)
 
-    def _input_gradient(self, dy: _Gradient, w: Packed, weight: torch.Tensor) -> torch.Tensor:
+    def _input_gradient(self, dy: _OutputGradient, w: Packed, weight: torch.Tensor) -> torch.Tensor:
         dy.factor = w.scale.t().contiguous()
         dy.rounded = quantize(dy.values.to(torch.float32, copy=True).mul_(dy.factor), E5M2, Block.TENSOR)
         return fp8_matmul(dy.rounded, as_e4m3(w, transposed=True), self.route)
 
     def _weight_gradient(self, dy: torch.Tensor, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
-        # Given as the scales of dY's tiles, the tokens' scales are multiplied in by the cast.
+        # Given as the scales of dY's 1x128 blocks, the tokens' scales are multiplied in by the cast.
         scaled = QTensor(QTensor.of(dy).data, x.scale.expand(Block.TILE.grid(*dy.shape)))
         rounded = transpose(quantize(scaled, E5M2, Block.TENSOR))
         dw = fp8_matmul(rounded, as_e4m3(x, transposed=True), self.route)
         if x.outliers:
             dw += packing.residual_transposed_times(x, dy.to(exact_dtype(dy.device)).contiguous()).t()
         if self.recipe.fp4_dge:
-            packed = self.packed_weight(weight, transposed)
-            fp4_estimate(dw, _outputs_as_rows(weight, transposed), packed.buffer, self.recipe.fp4_dge_k)
+            packed = self.packed_weight(weight, stored_transposed=transposed)
+            fp4_estimate(
+                dw, _outputs_as_rows(weight, stored_transposed=transposed), packed.buffer, self.recipe.fp4_dge_k
+            )
         return dw
 
 
@@ -203,7 +208,8 @@ class Nvfp4Product(Fp4Product):
     def __init__(self, recipe: Recipe, device: torch.device, across: Link | None) -> None:
         super().__init__(recipe, device, across)
         self._mixing = hadamard().to(device) if recipe.fp4_hadamard else None
-        self._step, self._draws = -1, 0
+        self._step = -1
+        self._draws = 0
         self.keys: tuple[Clock, tuple[object, ...]] = Clock(), ()  # of the noise, for a weight that has no slot
 
     def describe(self) -> str:
@@ -218,18 +224,19 @@ class Nvfp4Product(Fp4Product):
         return pack_blocks(weight, squares=True)
 
     def _noise(self, weight: torch.Tensor) -> Noise | None:
-        """Counted from the start of the step, so that a resumed run draws the same."""
+        """The next stochastic rounding's noise, counted from the step's start so that a resumed run draws the same."""
         if not self.recipe.fp4_stochastic_rounding:
             return None
         slot = slot_of(weight)
         clock, label = self.keys if slot is None else (slot.clock, slot.grad.label)
         if clock.step != self._step:
-            self._step, self._draws = clock.step, 0
+            self._step = clock.step
+            self._draws = 0
         self._draws += 1
         return Noise.keyed("fp4", self._step, self._draws, clock.seed, *label)
 
     def _along_tokens(self, matrix: torch.Tensor) -> QTensor:
-        """The transpose, mixed. Tokens are filled with zeros to whole groups."""
+        """The transpose times the Hadamard matrix. Tokens are filled with zeros to whole groups."""
         if self._mixing is None:
             return QTensor.of(matrix.t())
         if len(matrix) % GROUP:
@@ -237,7 +244,7 @@ class Nvfp4Product(Fp4Product):
         groups = matrix.float().unflatten(0, (len(matrix) // GROUP, GROUP)).permute(2, 0, 1)
         return QTensor.of(plain_matmul(groups, self._mixing.t()).flatten(1))
 
-    def _input_gradient(self, dy: _Gradient, w: Packed, weight: torch.Tensor) -> torch.Tensor:
+    def _input_gradient(self, dy: _OutputGradient, w: Packed, weight: torch.Tensor) -> torch.Tensor:
         dy.rounded = pack_blocks(QTensor.of(dy.values), noise=self._noise(weight))
         return points_matmul(dy.rounded, w, self.route, transposed=True).mul_(dy.rounded.scale * w.scale[:1])
 

@@ -18,7 +18,7 @@ def _packed(call: Operands, buffer: torch.Tensor, has_blocks: bool) -> tuple[Pac
     packed = Packed(buffer, call.columns, E2M1, has_blocks=has_blocks)
     if buffer.dtype is not torch.uint8 or buffer.dim() != 2 or packed.row_bytes < packed.scale_at + 4:
         raise ValueError(f"{buffer.dtype} {tuple(buffer.shape)} cannot hold packed rows of {call.columns} values")
-    fields = call.data(buffer, "packed rows", call.rows, packed.row_bytes, 1, True)
+    fields = call.data(buffer, "packed rows", call.rows, packed.row_bytes, 1, written=True)
     if fields[0] % 16 or (fields[3] % 16 and call.rows > 1):
         raise ValueError("packed rows must start at multiples of 16 bytes")
     return packed, ((*fields, INT8, UNSCALED, 0, 0, 0), has_blocks * packed.blocks_at, packed.scale_at)
@@ -61,6 +61,6 @@ def fp4_unpack(buffer: torch.Tensor, has_blocks: bool, target: QTensor, scaled: 
 @operator("grad")
 def fp4_estimate(grad: torch.Tensor, weight: QTensor, buffer: torch.Tensor, k: float) -> None:
     call = Operands(grad, "grad")
-    packed, rows = _packed(call, buffer, False)
+    packed, rows = _packed(call, buffer, has_blocks=False)
     if not call.launch("fp4_estimate", call.target(QTensor(grad), "grad"), call.matrix(weight, "weight"), rows, k):
         reference.estimate(grad, weight, packed, k)

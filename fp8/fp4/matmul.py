@@ -1,4 +1,4 @@
-"""Products of packed matrices' points, summed in FP32. Row scales and outliers are the caller's to apply.
+"""GEMMs of packed matrices' points, summed in FP32. Row scales and outliers are the caller's to apply.
 
 Every E2M1 value is an E4M3 value, so without block scales FP8 tensor cores multiply it exactly. Times an E4M3 block
 scale it has up to six significant bits, which takes FP4 tensor cores or BF16.
@@ -29,7 +29,7 @@ class Route(enum.Enum):
 
     @staticmethod
     def on(target: hardware.Target, has_blocks: bool) -> Route:
-        """The CPU takes Hopper's routes, and emulates the tensor cores at their end."""
+        """The route on a device. The CPU takes Hopper's, and emulates the tensor cores at their end."""
         if hardware.has_fp4_products(target):
             return Route.FP4
         fp8 = target == torch.device("cpu") or hardware.has_fp8_products(target)
@@ -84,15 +84,17 @@ def _hardware_operand(packed: Packed, transposed: bool) -> tuple[torch.Tensor, t
         scales = scales[::GROUP].t().repeat_interleave(GROUP, 0)
     rows, groups = round_up(len(codes), 128), round_up(2 * codes.shape[1] // GROUP, 4)
     scales = F.pad(scales, (0, groups - scales.shape[1], 0, rows - len(scales)))
-    # Tiles of 128 rows by 4 scales follow each other; within one, rows r, r + 32, r + 64 and r + 96 are neighbours.
+    # Groups of 128 rows by 4 scales follow each other; within one, rows r, r + 32, r + 64 and r + 96 are neighbours.
     swizzled = scales.view(rows // 128, 4, 32, groups // 4, 4).permute(0, 3, 2, 1, 4).flatten()
     return codes.contiguous().view(torch.float4_e2m1fn_x2), swizzled.view(E4M3.dtype)
 
 
 def tensor_core_matmul(a: Packed, b: Packed, transposed: bool) -> torch.Tensor:
     """The call that a GPU with FP4 tensor cores makes."""
-    (left, left_scales), (right, right_scales) = _hardware_operand(a, False), _hardware_operand(b, transposed)
-    blocks, swizzle = F.ScalingType.BlockWise1x16, F.SwizzleType.SWIZZLE_32_4_4
+    left, left_scales = _hardware_operand(a, transposed=False)
+    right, right_scales = _hardware_operand(b, transposed)
+    blocks = F.ScalingType.BlockWise1x16
+    swizzle = F.SwizzleType.SWIZZLE_32_4_4
     out = F.scaled_mm(
         left, right.t(), left_scales, blocks, right_scales, blocks, swizzle, swizzle, output_dtype=torch.float32
     )

@@ -39,7 +39,7 @@ class Packed(Wire):
 
     @property
     def groups(self) -> int:
-        """In a row, its filling included."""
+        """The number of 16-value blocks in a row, padding included."""
         return round_up(self.columns, 2 * GROUP) // GROUP
 
     @property
@@ -67,7 +67,7 @@ class Packed(Wire):
 
     @property
     def scale(self) -> torch.Tensor:
-        """[rows, 1]."""
+        """The row scales, [rows, 1]."""
         return self._field(self.scale_at, 1, torch.float32)
 
     @property
@@ -87,7 +87,7 @@ class Packed(Wire):
         return self.buffer.numel()
 
     def matrix(self) -> Packed:  # type: ignore[override]
-        """What a gather hands on to the product."""
+        """What a gather hands on to the GEMM."""
         return self
 
     def points(self, dtype: torch.dtype) -> torch.Tensor:

@@ -1,9 +1,8 @@
 """Turning matrices into E2M1: under row scales as in the FP4 paper, or in blocks of 16 as in NVFP4.
 
-Outlier clamping and compensation: each row's quantiles, what lies beyond them, and products with that residual.
-
-A row of n values has at most floor((n - 1)(1 - alpha)) + 1 beyond either quantile. So the residual has a fixed size,
-and nothing here waits for the device.
+The paper also clamps each row to its quantiles, and compensates with a sparse GEMM of what lies beyond them. A row of n
+values has at most floor((n - 1)(1 - alpha)) + 1 beyond either quantile. So that residual has a fixed size, and nothing
+here waits for the device.
 """
 
 from __future__ import annotations
@@ -108,7 +107,14 @@ def pack_rows(
     places = clamped.columns.shape[1] if clamped is not None and compensate else 0
     packed = Packed.allocate(source.rows, source.columns, source.device, outliers=places)
     packed.scale.copy_(_scale(amax.amax() if one_scale else amax, E2M1.largest))
-    fp4_pack(source, packed.buffer, False, None if clamped is None else clamped.bounds, None, noise)
+    fp4_pack(
+        source,
+        packed.buffer,
+        has_blocks=False,
+        bounds=None if clamped is None else clamped.bounds,
+        amaxes=None,
+        noise=noise,
+    )
     if clamped is not None and compensate:
         packed.outlier_values.copy_(clamped.excess)
         packed.outlier_columns.copy_(clamped.columns)
@@ -126,7 +132,7 @@ def pack_blocks(source: QTensor, *, squares: bool = False, noise: Noise | None =
     if squares and source.data.numel():
         magnitudes = source.dequantize().view(source.data.shape).abs_()
         amaxes = F.max_pool2d(magnitudes[None], GROUP, ceil_mode=True)[0]
-    fp4_pack(source, packed.buffer, True, None, amaxes, noise)
+    fp4_pack(source, packed.buffer, has_blocks=True, bounds=None, amaxes=amaxes, noise=noise)
     return packed
 
 

@@ -35,7 +35,7 @@ def pack(
     """Write the codes and block scales of `target`, whose row scales are in place.
 
     Rows are first clamped to their `bounds`, [rows, 2]. A block's scale brings its largest magnitude, or that of its
-    16x16 square in `amaxes`, to 6. With noise, block scales round up, because saturation would bias the result.
+    16x16 block in `amaxes`, to 6. With noise, block scales round up, because saturation would bias the result.
     """
     values = source.dequantize().view(source.data.shape)
     if bounds is not None:

@@ -30,12 +30,12 @@ class Noise:
 
     @staticmethod
     def keyed(*parts: object, row: int = 0, column: int = 0) -> Noise:
-        """Noise for the occasion that `parts` names, such as a seed, a step and a parameter."""
+        """Noise whose key is a hash of `parts`, such as a seed, a step and a parameter's name."""
         return Noise(_key(repr(parts).encode()), row, column)
 
     @staticmethod
     def label(first: object, *others: object) -> bytes:
-        """The last parts of an occasion's name, made ready for `keys`."""
+        """The last `parts` of a key, encoded once for many calls of `keys`."""
         return ", ".join(map(repr, (first, *others))).encode() + b")"
 
     @staticmethod
@@ -64,7 +64,7 @@ class Outputs:
     """Where a producer's values go. The first three are as in `cast`, but `target` is never in 128x128 blocks.
 
     With a `bound`, one FP32 magnitude on the device, whole-tensor scales are made from it and not taken as given.
-    `sums` is FP32, [ceil(rows / 128), columns]: the columns' sums within each stripe of 128 rows.
+    `sums` is FP32, [ceil(rows / 128), columns]: the columns' sums within each run of 128 rows.
 
     A `guard` makes it safe for `bound` to be a prediction, or 0 if there is none yet. It is three FP32 on the device
     that start as zeros: two of scratch, and a count of repairs. If the call's own amax is finite and not zero, and
@@ -82,7 +82,7 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Dropout:
-    """The mask is a function of the noise and the position, so a backward pass draws it again and none is saved."""
+    """A dropout mask, as a function of the noise and the position. A backward pass draws it again: none is saved."""
 
     probability: float
     noise: Noise
@@ -99,7 +99,7 @@ class Dropout:
 
 @dataclass(frozen=True)
 class Norm:
-    """LayerNorm if `centred`, else RMSNorm, with the gain `offset + gain`.
+    """LayerNorm if `centred`, else RMSNorm, whose weight is `offset + gain`.
 
     `statistics` is FP32, [rows, 2]: each row's mean, or zero, and its reciprocal deviation.
     """

@@ -29,8 +29,8 @@ def cast(
     call = Operands(source.data, "source")
     fields = (
         call.matrix(source, "source"),
-        () if target is None else call.target(target, "target", True),
-        () if transposed is None else call.target(transposed, "transposed", True, True),
+        () if target is None else call.target(target, "target", squares=True),
+        () if transposed is None else call.target(transposed, "transposed", squares=True, transposed=True),
         0 if amax is None else call.floats(amax, "amax", 1),
     )
     if not call.launch("cast", *fields):
@@ -44,15 +44,15 @@ def transpose(source: torch.Tensor, target: torch.Tensor) -> None:
         raise TypeError(f"transpose takes one-byte elements, not {source.dtype} and {target.dtype}")
     call = Operands(source, "source")
     as_bytes = INT8, UNSCALED, 0, 0, 0
-    old = call.data(source, "source", call.rows, call.columns, 1, False) + as_bytes
-    new = call.data(target, "target", call.columns, call.rows, 1, True) + as_bytes
+    old = call.data(source, "source", call.rows, call.columns, 1, written=False) + as_bytes
+    new = call.data(target, "target", call.columns, call.rows, 1, written=True) + as_bytes
     if not call.launch("transpose", old, new):
         reference.transpose(source, target)
 
 
 @operator("target", replayed=True)
 def accumulate(target: QTensor, addend: QTensor, noise: Noise | None) -> None:
-    """target += addend, added in FP32 and rounded stochastically if there is noise. `target` is not in squares."""
+    """target += addend, added in FP32 and rounded stochastically if there is noise. No 128x128 blocks."""
     call = Operands(target.data, "target")
     if not call.launch("accumulate", call.target(target, "target"), call.matrix(addend, "addend"), noise_fields(noise)):
         striped.accumulate(target, addend, noise)
@@ -66,14 +66,16 @@ def reduce(parts: QTensor, target: QTensor, multiplier: float) -> None:
     """
     data, scale = parts.data, parts.scale
     call = Operands(data, "parts", 3)
-    count, scale_stride = data.shape[0], 0
+    count = data.shape[0]
+    scale_stride = 0
     if not count:
         raise ValueError("there are no parts to reduce")
     if scale is not None:
         if parts.block is Block.SQUARE:
             raise ValueError(f"parts cannot be in {Block.SQUARE.value} blocks")
         if scale.dim() == 3 and scale.shape[0] == count:
-            scale_stride, scale = scale.stride(0), scale[0]
+            scale_stride = scale.stride(0)
+            scale = scale[0]
         elif parts.block is not Block.TENSOR:
             raise ValueError(f"there are {count} parts, but their scales have shape {tuple(scale.shape)}")
     first = call.matrix(QTensor(data[0], scale, parts.block), "parts")
@@ -128,7 +130,7 @@ def adamw_fields(
     call: Operands, weight: QTensor, master: QTensor | None, grad: QTensor, exp_avg: QTensor, exp_avg_sq: QTensor
 ) -> tuple[Fields, ...]:
     """The five matrices of an AdamW step, checked."""
-    weight_fields = call.target(weight, "weight", True)
+    weight_fields = call.target(weight, "weight", squares=True)
     if master is None:
         master_fields: Fields = ()
     elif master.data.dtype is torch.int8:
@@ -138,11 +140,11 @@ def adamw_fields(
     else:
         master_fields = call.target(master, "master")
         if master_fields[BLOCK] == TENSOR:
-            raise ValueError("master must be plain or in tiles")
+            raise ValueError("master must be plain or in 1x128 blocks")
     moments = call.target(exp_avg, "exp_avg"), call.target(exp_avg_sq, "exp_avg_sq")
     return weight_fields, master_fields, call.matrix(grad, "grad"), *moments
 
 
 def step_fields(step: AdamStep) -> tuple[float, ...]:
-    """Worked out in FP64, as the reference does."""
+    """The constants of an AdamW step for a native kernel, worked out in FP64 as the reference does."""
     return step.lr, step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2, step.eps, 1 - step.lr * step.weight_decay

@@ -53,11 +53,11 @@ def scaled_matmul(
     narrower sums, under one scale an operand. Neither changes what a CPU computes.
     """
     if (a.block, b.block) not in _PAIRINGS or (mxfp8 and a.block is Block.TENSOR):
-        raise ValueError(f"no product takes {a.block.value} scales by {b.block.value} scales")
+        raise ValueError(f"no GEMM takes {a.block.value} scales by {b.block.value} scales")
     if fast_accum and a.block is not Block.TENSOR:
         raise ValueError("fast accumulation needs one scale an operand")
     if a.data.dtype is b.data.dtype is E5M2.dtype:
-        raise ValueError("no product takes two E5M2 operands")
+        raise ValueError("no GEMM takes two E5M2 operands")
     if (a.data.is_cuda or a.data.is_meta) and 0 not in a.data.shape + b.data.shape:  # meta tensors trace a GPU's path
         return tensor_core_matmul(a, b, dtype, bias, mxfp8=mxfp8, fast_accum=fast_accum)
     # FP8 values under power-of-two scales are exact in BF16, so this differs from tensor cores in summation alone.
@@ -72,7 +72,8 @@ def _round_up(size: int, multiple: int) -> int:
 
 def _aligned(operand: QTensor, mxfp8: bool) -> torch.Tensor:
     """The operand's data if tensor cores can read it in place, or else a copy padded with zeros."""
-    data, block = operand.data, operand.block
+    data = operand.data
+    block = operand.block
     rows, columns = data.shape
     height, width = ALIGNMENT, MXFP8_BLOCK if mxfp8 else ALIGNMENT
     # CUDA takes ragged blocks. The shape rule that PyTorch traces with rounds their number down, and so refuses them.
@@ -87,14 +88,15 @@ def _aligned(operand: QTensor, mxfp8: bool) -> torch.Tensor:
 
 
 def _hardware_scale(operand: QTensor, rows: int, mxfp8: bool) -> tuple[torch.Tensor, F.ScalingType]:
-    """Scales as cuBLASLt reads them, column-major: [rows, K/128] for tiles, [K/128 padded to 4, N/128] for squares."""
+    """Scales as cuBLASLt reads them, column-major: [rows, K/128] for 1x128, [K/128 padded to 4, N/128] for 128x128."""
     scale = operand.scale
     assert scale is not None
     if mxfp8:
         return swizzled_scales(operand), F.ScalingType.BlockWise1x32
     if operand.block is Block.TENSOR:
         return scale.clone() if scale.storage_offset() % 4 else scale, F.ScalingType.TensorWise
-    height, kind = rows, F.ScalingType.BlockWise1x128
+    height = rows
+    kind = F.ScalingType.BlockWise1x128
     if operand.block is Block.SQUARE:
         scale, height, kind = scale.t(), scale.shape[1] + -scale.shape[1] % 4, F.ScalingType.BlockWise128x128
     down, across = scale.shape
@@ -108,7 +110,7 @@ def _hardware_scale(operand: QTensor, rows: int, mxfp8: bool) -> tuple[torch.Ten
 
 
 def _hardware_bias(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """cuBLASLt gets only the address of the bias, so a strided one would be misread without an error."""
+    """A contiguous bias: cuBLASLt gets only its address, and would misread a strided one without an error."""
     bias = bias.to(dtype).contiguous()
     return bias if bias.storage_offset() * bias.element_size() % ALIGNMENT == 0 else bias.clone()
 
@@ -147,7 +149,7 @@ _STRIPE_ELEMENTS = 1 << 22  # a CPU widens about this many values of `a` and of 
 
 
 def can_add_product(total: torch.dtype, operands: torch.dtype) -> bool:
-    """Whether cuBLAS can add a product of such operands to such a sum."""
+    """Whether cuBLAS can add the result of a GEMM in this dtype to a sum."""
     return total in (torch.float32, operands)
 
 
@@ -158,17 +160,19 @@ def add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, overwrite
     It is an operator of ours because PyTorch 2.11 cannot trace its own form of this.
     """
     if not can_add_product(total.dtype, a.dtype):
-        raise TypeError(f"a product of {a.dtype} cannot be added to a sum in {total.dtype}")
+        raise TypeError(f"a GEMM in {a.dtype} cannot add to a sum in {total.dtype}")
     if total.is_meta:
         return
-    beta, on_cpu = 0 if overwrite else 1, total.device.type == "cpu"
+    beta = 0 if overwrite else 1
+    on_cpu = total.device.type == "cpu"
     native = not on_cpu or a.dtype is torch.float32 or (a.dtype is torch.bfloat16 and cpu_multiplies_bf16())
     if total.dtype is a.dtype and native:
         total.addmm_(a, b, beta=beta)
     elif total.is_cuda:
         torch.addmm(total, a, b, beta=beta, out_dtype=torch.float32, out=total)
     else:
-        height, wide = max(256, _STRIPE_ELEMENTS // max(1, *b.shape)), b.float()
+        height = max(256, _STRIPE_ELEMENTS // max(1, *b.shape))
+        wide = b.float()
         for sums, rows in zip(total.split(height), a.split(height), strict=True):
             if (result := sums.float().addmm_(rows.float(), wide, beta=beta)) is not sums:
                 sums.copy_(result)

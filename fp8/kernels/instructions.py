@@ -68,11 +68,11 @@ _GENERAL = MappingProxyType(
         ("norm_backward", "fp8"): (52.2, 55.0, 0, 0, 55.1),
     }
 )
-_SAVING_IN_GELU, _SAVING = 5.0, 6.2  # more for each input that is also saved in tiles; the second in norms and SwiGLU
+_SAVING_IN_GELU, _SAVING = 5.0, 6.2  # more for each input that is also saved in E4M3; the second in norms and SwiGLU
 _DROPOUT = 19.8  # more than the general kernel without it, as counted in `recast`
 _ACCUMULATE = MappingProxyType({1: 51.4, 2: 21.2, 4: 36.0})  # the general kernel, by the sum's bytes an element
 _ACCUMULATE_TILES = 18.8
-_REDUCE, _REDUCE_TILES = (11.7, 19.2), (4.5, 8.0)  # for each part and for a result in tiles, from 2 and 8 parts
+_REDUCE, _REDUCE_TILES = (11.7, 19.2), (4.5, 8.0)  # for each part and for an FP8 result, from 2 and 8 parts
 _ADAMW_FP8, _ADAMW_PLAIN = 216.2, 159.3  # at O2, which takes 10 more than O4, and at O0
 # Each with the argument whose elements it counts.
 _FIXED = MappingProxyType({"transpose": ("source", 6.7), "rotate": ("packed", 10.9), "cross_entropy": ("logits", 22.9)})
@@ -101,7 +101,8 @@ def _function(name: str, given: Mapping[str, Any]) -> str:
 
 
 def _producer_slots(name: str, given: Mapping[str, Any], *, specialised: bool) -> float:
-    function, drops = _function(name, given), bool(given.get("dropout_probability"))
+    function = _function(name, given)
+    drops = bool(given.get("dropout_probability"))
     table = _SPECIALISED if specialised and not drops else _GENERAL
     rows, columns = "target_scale" in given, "transposed_scale" in given
     one_scale = (rows or columns) and given["target_block" if rows else "transposed_block"] == "TENSOR"
@@ -115,8 +116,8 @@ def _producer_slots(name: str, given: Mapping[str, Any], *, specialised: bool) -
 def issue_slots(name: str, arguments: Mapping[str, Any], *, specialised: bool = True) -> float:
     """The slots of one call of `torch.ops.fp8lm.NAME`, given its arguments by their names in the schema.
 
-    `specialised` is false for GPUs before sm_90. Shapes are taken to be whole tiles, and formats that were not counted
-    cost what the general kernel's nearest case does. It is zero for an operator that was not counted.
+    `specialised` is false for GPUs before sm_90. Shapes are taken to be whole 1x128 blocks, and formats that were not
+    counted cost what the general kernel's nearest case does. It is zero for an operator that was not counted.
     """
     given = {key.removeprefix("out_"): value for key, value in arguments.items() if value is not None}
     if name in ("adamw", "adamw_many"):

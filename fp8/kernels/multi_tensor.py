@@ -22,7 +22,9 @@ from fp8.kernels.transfers import upload
 from fp8.qtensor import QTensor
 
 # As in csrc/tables.h.
-ADAMW_PIECE_TILES, SQUARES_PIECE_ROWS, MULTIPLY_PIECE_TILES = BLOCK_SIZE, 8, 32
+ADAMW_PIECE_TILES = BLOCK_SIZE
+SQUARES_PIECE_ROWS = 8
+MULTIPLY_PIECE_TILES = 32
 MOST_KEYS = 768
 
 T = TypeVar("T")
@@ -56,8 +58,10 @@ class _Launch:
     """Some entries of a table, and their description on the device."""
 
     def __init__(self, entries: Sequence[_Entry]) -> None:
-        self.call, self.indices = entries[0].call, [entry.index for entry in entries]
-        rows, pieces = [], 0
+        self.call = entries[0].call
+        self.indices = [entry.index for entry in entries]
+        rows = []
+        pieces = 0
         for entry in entries:
             rows.append([pieces, *entry.words])
             pieces += entry.pieces
@@ -94,7 +98,8 @@ def _pieces(call: Operands, tiles: int) -> int:
 
 
 def _plan_squares(sources: Sequence[QTensor]) -> list[list[_Entry]]:
-    entries, first_row = [], 0
+    entries = []
+    first_row = 0
     for index, source in enumerate(sources):
         call = Operands(source.data, "source")
         if call.rows and not call.columns:
@@ -159,7 +164,9 @@ def adamw_many(states: Sequence[AdamState], step: AdamStep, factors: torch.Tenso
     if rows and not 0 <= min(rows) <= max(rows) < len(factors):
         raise ValueError(f"factors has {len(factors)} rows, but the states name rows {min(rows)} to {max(rows)}")
     for launch in _table(states).launches(_plan_adamw):
-        call, indices, scratch = launch.call, launch.indices, None
+        call = launch.call
+        indices = launch.indices
+        scratch = None
         if states[indices[0]].one_scale:
             scratch = torch.zeros(len(indices), 2, dtype=torch.float32, device=call.device)
         own_keys = tuple(map(keys.__getitem__, indices))
@@ -171,7 +178,8 @@ def adamw_many(states: Sequence[AdamState], step: AdamStep, factors: torch.Tenso
 
 def adamw_alone(adamw: Callable[..., None], state: AdamState, step: AdamStep, factors: torch.Tensor, key: int) -> None:
     """What `adamw_many` does to one state, in terms of an `adamw` for one matrix."""
-    weight, own = state.weight, factors[state.factors_row]
+    weight = state.weight
+    own = factors[state.factors_row]
     matrices = weight, state.master, state.grad, state.exp_avg, state.exp_avg_sq
     arguments = (*matrices, step, own, Noise(key, state.noise_row))
     if weight.scale is None or not state.one_scale:

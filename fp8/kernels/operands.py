@@ -54,7 +54,9 @@ class Operands:
         shape = first.shape
         if len(shape) != dimensions:
             raise ValueError(f"{name} must have {dimensions} dimensions, but its shape is {tuple(shape)}")
-        self.rows, self.columns, self.device = shape[-2], shape[-1], first.device
+        self.rows = shape[-2]
+        self.columns = shape[-1]
+        self.device = first.device
         self.idle = first.is_meta or not (self.rows and self.columns)  # whether there are no values to work on
         self.recording: Recording | None = first.__dict__.get("recording")
 
@@ -106,7 +108,9 @@ class Operands:
     def matrix(self, matrix: QTensor, name: str, written: bool = False, transposed: bool = False) -> Fields:
         """A matrix of the call's shape, in any format and with any blocks."""
         rows, columns = (self.columns, self.rows) if transposed else (self.rows, self.columns)
-        data, scale, block = matrix.data, matrix.scale, matrix.block
+        data = matrix.data
+        scale = matrix.scale
+        block = matrix.block
         if (known := _FORMATS.get(data.dtype)) is None:
             raise TypeError(f"{name} is {data.dtype}, which is none of the kernels' formats")
         fields = self.data(data, name, rows, columns, known[1], written)
@@ -161,7 +165,7 @@ def dropout_fields(dropout: Dropout | None) -> Record:
 
 
 class ProducerOperands(Operands):
-    """Each method gives no fields for an operand that is None."""
+    """The operands of a fused producer. Each method gives no fields for an operand that is None."""
 
     __slots__ = ()
 
@@ -199,11 +203,11 @@ class ProducerOperands(Operands):
         return 0 if value is None else self.floats(value, name, 1)
 
     def result(self, matrix: QTensor | None, name: str, transposed: bool = False) -> Fields:
-        return () if matrix is None else self.target(matrix, name, transposed, transposed)
+        return () if matrix is None else self.target(matrix, name, squares=transposed, transposed=transposed)
 
     def saved(self, matrix: QTensor | None, name: str) -> Fields:
         if matrix is not None and (matrix.data.dtype is not torch.float8_e4m3fn or matrix.block is not Block.TILE):
-            raise ValueError(f"{name} must be e4m3 in {Block.TILE.value} tiles")
+            raise ValueError(f"{name} must be e4m3 in {Block.TILE.value} blocks")
         return self.result(matrix, name)
 
     def guard(self, guard: torch.Tensor | None, bound: torch.Tensor | None, *outputs: QTensor | None) -> int:
@@ -219,7 +223,7 @@ class ProducerOperands(Operands):
             self.rows,
             self.columns,
             self.result(out.target, "target"),
-            self.result(out.transposed, "transposed", True),
+            self.result(out.transposed, "transposed", transposed=True),
             self.scalar(out.amax, "amax"),
             self.scalar(out.bound, "bound"),
             self.table(out.sums, "sums", -(-self.rows // BLOCK_SIZE), self.columns),
@@ -254,10 +258,14 @@ class ProducerOperands(Operands):
         return self.table(table, name, table.shape[0], half), positions, half, 4 * half, FP32, UNSCALED, 0, 0, 0
 
     def rotation(self, rotation: Rotation, written: bool) -> Record:
-        """It also sets the shape to that of the packed matrix."""
-        queries, keys, cos, sin = rotation.queries, rotation.keys, rotation.cos, rotation.sin
+        """The fields of RoPE's operands. It also sets the call's shape to that of the packed matrix."""
+        queries = rotation.queries
+        keys = rotation.keys
+        cos = rotation.cos
+        sin = rotation.sin
         positions, batch, heads, channels = queries.shape
-        groups, half = keys.shape[2] if keys.dim() == 4 else 0, 0 if cos is None else cos.shape[-1]
+        groups = keys.shape[2] if keys.dim() == 4 else 0
+        half = 0 if cos is None else cos.shape[-1]
         if not groups or heads % groups:
             raise ValueError(f"keys of shape {tuple(keys.shape)} do not divide {heads} heads into groups")
         if (cos is None) != (sin is None) or 2 * half > channels:

@@ -55,7 +55,7 @@ def _record(name: str, kind: Any) -> _Argument:
 
 
 def _optional(inner: _Argument) -> _Argument:
-    """None is None in every leaf."""
+    """An `X | None` argument: None is passed as None in every leaf."""
     count = len(inner.leaves)
 
     def restore(leaves: Iterator[Any]) -> Any:
@@ -77,7 +77,8 @@ def _sequence(inner: _Argument) -> _Argument:
         leaves += [(name, "Tensor[]"), (f"{name}.given", "bool[]")] if gaps else [(name, f"{kind}[]")]
 
     def flatten(values: Sequence[Any]) -> list[Any]:
-        items, lists = [inner.flatten(value) for value in values], []
+        items = [inner.flatten(value) for value in values]
+        lists = []
         for index, gaps in enumerate(gapped):
             column = [item[index] for item in items]
             lists += [[x for x in column if x is not None], [x is not None for x in column]] if gaps else [column]
@@ -94,7 +95,8 @@ def _sequence(inner: _Argument) -> _Argument:
 
 
 def _argument(name: str, hint: Any) -> _Argument:
-    origin, members = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    members = typing.get_args(hint)
     if origin in (types.UnionType, typing.Union) and members[1:] == (type(None),):
         return _optional(_argument(name, members[0]))
     if origin is Literal:
@@ -114,7 +116,8 @@ def _argument(name: str, hint: Any) -> _Argument:
 
 
 def _schema(name: str, leaves: Sequence[tuple[str, str]], writes: Collection[str]) -> str:
-    words, unused = [], set(writes)
+    words = []
+    unused = set(writes)
     for index, (leaf, kind) in enumerate(leaves):
         named = {path for path in writes if f"{leaf}.".startswith(f"{path}.") and kind.startswith("Tensor")}
         unused -= named
@@ -146,7 +149,9 @@ def operator(*writes: str, replayed: bool = False) -> Callable[[Callable[_P, Non
     """
 
     def register(function: Callable[_P, None]) -> Callable[_P, None]:
-        name, hints, parameters = function.__name__, typing.get_type_hints(function), inspect.signature(function)
+        name = function.__name__
+        hints = typing.get_type_hints(function)
+        parameters = inspect.signature(function)
         arguments = [(key, p.default, _argument(key, hints[key])) for key, p in parameters.parameters.items()]
         leaves = [leaf for _, _, argument in arguments for leaf in argument.leaves]
         entry: Callable[..., None] = function

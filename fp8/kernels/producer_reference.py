@@ -20,10 +20,11 @@ _MOST_HEADROOM, _NEW_HEADROOM = 16, 2  # of a guarded bound over the amax
 
 
 def _dropped(values: torch.Tensor, dropout: Dropout | None) -> torch.Tensor:
-    """Unlike the draws of stochastic rounding, each position is hashed in full: neighbours must be independent."""
+    """`values` after dropout. Each position is hashed in full, because neighbours must be independent."""
     if dropout is None:
         return values
-    noise, (height, width) = dropout.noise, values.shape
+    noise = dropout.noise
+    height, width = values.shape
     rows = torch.arange(noise.row, noise.row + height, device=values.device)[:, None]
     columns = torch.arange(noise.column, noise.column + width, device=values.device)
     start = _mix((_mix(rows & _MASK) + (noise.key & _MASK)) & _MASK)
@@ -32,7 +33,7 @@ def _dropped(values: torch.Tensor, dropout: Dropout | None) -> torch.Tensor:
 
 
 def _guarded(bound: torch.Tensor, amax: torch.Tensor, fmt: Format, guard: torch.Tensor) -> torch.Tensor:
-    """The bound that serves. The guard is left as the native kernels leave it."""
+    """The bound in effect after the guard's check. The guard is left as the native kernels leave it."""
     unfit = (amax > fmt.largest * scale_for(bound, fmt)) | (amax * _MOST_HEADROOM < bound) | (bound == 0)
     unfit &= amax.isfinite() & (amax > 0)
     repaired = (amax * _NEW_HEADROOM).clamp_max(torch.finfo(torch.float32).max)

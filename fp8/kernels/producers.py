@@ -1,4 +1,4 @@
-"""Entry points of the kernels that compute a product's operand, in FP32, and round it in the same pass.
+"""Entry points of the kernels that compute a GEMM's operand, in FP32, and round it in the same pass.
 
 `producer_reference` says what each computes. Operands follow the rules of `dispatch`, but none may overlap an output,
 except as `rotate` says. Tensors that are not QTensors are plain: FP32, BF16 or FP16.
@@ -43,7 +43,7 @@ def activate(
 ) -> None:
     """GELU of source + bias, or SwiGLU of a gate and `up`, whose biases lie side by side.
 
-    `saved` and `saved_up` take the function's inputs, bias included, in E4M3 tiles.
+    `saved` and `saved_up` take the function's inputs, bias included, in E4M3 with 1x128 blocks.
     """
     call, first, second = _inputs(kind, source, up, bias, saved, saved_up)
     if not call.launch("produce", _ACTIVATIONS[kind], call.outputs(out), first, second, (), (), (), ()):
@@ -74,7 +74,8 @@ def _inputs(
         raise ValueError(f"unknown activation {kind!r}: choose from {', '.join(_ACTIVATIONS)}")
     if (kind == "swiglu") != (up is not None) or (up is None and saved_up is not None):
         raise ValueError("swiglu takes a second input, up, and the other activations do not")
-    call, parts = ProducerOperands(source.data, "source"), 1 if up is None else 2
+    call = ProducerOperands(source.data, "source")
+    parts = 1 if up is None else 2
     first = call.matrix(source, "source"), call.vector(bias, "bias", 0, parts), call.saved(saved, "saved")
     if up is None:
         return call, first, ()
@@ -97,7 +98,8 @@ def add_norm(
 ) -> None:
     """total = source + dropout(addend + bias), and target = norm(total), with its statistics; the rest as in `Outputs`.
 
-    Either step may be left out. The norm sees `total` as it is stored, and `saved` takes that in E4M3 tiles.
+    Either step may be left out. The norm sees `total` as it is stored, and `saved` takes that in E4M3 with 1x128
+    blocks.
     """
     if (addend is None) != (total is None) or (addend is None and not (bias is None and dropout is None)):
         raise ValueError("a total, a bias and dropout need an addend, and an addend needs a total")
@@ -107,7 +109,7 @@ def add_norm(
     call.resize(*source.shape)
     fields = (
         *(call.plain(source, "source"), call.plain(addend, "addend"), call.vector(bias, "bias")),
-        *(dropout_fields(dropout), call.plain(total, "total", True), call.saved(saved, "saved")),
+        *(dropout_fields(dropout), call.plain(total, "total", written=True), call.saved(saved, "saved")),
         *(call.norm(norm), call.result(target, "target"), call.scalar(amax, "amax"), call.scalar(bound, "bound")),
         call.guard(guard, bound, target),
     )
@@ -141,7 +143,7 @@ def norm_backward(
     """total = the gradient of the norm's input + residual, and target = dropout(total); the rest as in `Outputs`.
 
     `sums` is FP32, [planes, groups, columns], with at most as many groups as rows. Summed over the groups, its one to
-    three planes are the gain's gradient, the bias's gradient, and the target's column sums.
+    three planes are the weight's gradient, the bias's gradient, and the target's column sums.
     """
     call = ProducerOperands(grad, "grad")
     call.resize(*grad.shape)
@@ -150,7 +152,7 @@ def norm_backward(
     planes, groups = sums.shape[:2]
     fields = (
         *(call.plain(grad, "grad"), call.matrix(source, "source"), call.plain(residual, "residual"), call.norm(norm)),
-        *(call.plain(total, "total", True), dropout_fields(dropout), call.result(target, "target")),
+        *(call.plain(total, "total", written=True), dropout_fields(dropout), call.result(target, "target")),
         *(call.scalar(amax, "amax"), call.scalar(bound, "bound")),
         call.guard(guard, bound, target),
         (call.table(sums, "sums", planes, groups, call.columns), planes, groups),
@@ -163,7 +165,7 @@ def norm_backward(
 def rotate(packed: torch.Tensor, rotation: Rotation) -> None:
     """Unpack queries, keys and, if asked for, values, and turn the first two. They may be views of their own places."""
     call = ProducerOperands(rotation.queries, "queries", 4)
-    fields = call.rotation(rotation, True)
+    fields = call.rotation(rotation, written=True)
     if packed.dtype is not rotation.queries.dtype:
         raise TypeError(f"packed is {packed.dtype}, but the queries are {rotation.queries.dtype}")
     call.idle |= not call.rows
@@ -177,7 +179,7 @@ def rotate_backward(grads: Rotation, out: Outputs) -> None:
     if grads.values is None:
         raise ValueError("the values' gradient is needed too")
     call = ProducerOperands(grads.queries, "queries", 4)
-    fields = call.rotation(grads, False)
+    fields = call.rotation(grads, written=False)
     call.idle |= not call.rows
     if not call.launch("produce", _UNROTATE, call.outputs(out), (), (), (), (), (), fields):
         reference.rotate_backward(grads, out)

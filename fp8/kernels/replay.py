@@ -86,7 +86,8 @@ class Replayer:
         """The arguments' tensors, their noise keys, and all else, which says where those stood."""
         tensors: list[torch.Tensor] = []
         keys: list[int] = []
-        pending, fields = list(args), self._fields
+        pending = list(args)
+        fields = self._fields
         for index, value in enumerate(pending):
             kind = type(value)
             if value is None or kind is int:

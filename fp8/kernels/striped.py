@@ -1,4 +1,4 @@
-"""The reference kernels, a stripe of rows at a time, so that their FP32 and int64 temporaries stay small."""
+"""The reference kernels, a run of rows at a time, so that their FP32 and int64 temporaries stay small."""
 
 from __future__ import annotations
 

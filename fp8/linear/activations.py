@@ -19,7 +19,7 @@ Function = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Origin:
+class InputOrigin:
     """How to get a tensor again: apply `function` to the decoded `saved`. A linear layer keeps this, not the tensor."""
 
     function: Function
@@ -29,9 +29,12 @@ class Origin:
 
 class _Compact(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, origin: Origin, x: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, origin: InputOrigin, x: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(*origin.saved.tensors())
-        ctx.function, ctx.parameters, ctx.shape, ctx.dtype = origin.function, parameters, x.shape, x.dtype
+        ctx.function = origin.function
+        ctx.parameters = parameters
+        ctx.shape = x.shape
+        ctx.dtype = x.dtype
         kind = x.device.type
         ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         return origin.function(x)
@@ -55,22 +58,22 @@ class _Compact(torch.autograd.Function):
 
 def compact(
     function: Function, x: torch.Tensor, parameters: Sequence[torch.Tensor] = ()
-) -> tuple[torch.Tensor, Origin | None]:
-    """`function(x)`, saving nothing but `x` in E4M3 tiles. It must be cheap and deterministic: it is run again.
+) -> tuple[torch.Tensor, InputOrigin | None]:
+    """`function(x)`, saving nothing but `x` in E4M3. It must be cheap and deterministic: it is run again.
 
     `parameters` are the leaf tensors that `function` reads. The origin is None when no gradient is needed.
     """
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *parameters))):
         return function(x), None
-    origin = Origin(function, quantize(x, E4M3), x.dtype)
+    origin = InputOrigin(function, quantize(x, E4M3), x.dtype)
     return _Compact.apply(origin, x, *parameters), origin
 
 
 @contextlib.contextmanager
 def saving_in_fp8() -> Iterator[None]:
-    """In this context autograd saves batches of activations (floats of three or more dimensions) in E4M3 tiles."""
+    """In this context autograd saves batches of activations (floats of three or more dimensions) in E4M3."""
     # Only the innermost hooks run, so pass everything on to those of an enclosing checkpoint or offload.
-    outer: Any = private.top_saved_tensors_hooks(False)
+    outer: Any = private.top_saved_tensors_hooks(False)  # ignore_is_tracing, which has no keyword
     put, get = outer or (torch.Tensor.detach, lambda tensor: tensor)
 
     def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -8,7 +8,7 @@
     row      X @ W.T, then reduce Y                     [all-gather dY]
 
 The steps in brackets are those of sequence parallelism, under which "reduce" is a reduce-scatter and otherwise an
-all-reduce. Gathered tiles go into the product as they arrive. A column layer saves its own tokens only, and gathers
+all-reduce. Gathered 1x128 blocks go into the GEMM as they arrive. A column layer saves its own tokens only, and gathers
 the others again for dW. `gemms` explains the three GEMMs.
 """
 
@@ -23,8 +23,8 @@ from fp8 import _torch_private as private
 from fp8.distributed.channel import Channel
 from fp8.distributed.link import Pending
 from fp8.formats import Block
-from fp8.linear.activations import Origin
-from fp8.linear.fused_casts import FusedCast, plain
+from fp8.linear.activations import InputOrigin
+from fp8.linear.fused_casts import FusedCast, materialize
 from fp8.linear.gemms import NativeProduct, Operand, Product, to_wire
 from fp8.linear.saving import restore, save
 from fp8.parameter.main_grad import running_sum
@@ -56,24 +56,25 @@ class Split:
 
 @dataclass(frozen=True)
 class LinearSteps:
-    """Products run in `dtype`. A `transposed` weight is stored as [inputs, outputs]."""
+    """A linear layer's two passes. GEMMs run in `dtype`. A `transposed` weight is stored as [inputs, outputs]."""
 
     product: Product
     dtype: torch.dtype
     split: Split | None = None
     transposed: bool = False
     probe: LinearProbe | None = None
-    sums_in_place: bool = False  # whether dW may go straight into a running sum, and not be returned
+    sums_in_place: bool = False  # whether dW may go rowwise into a running sum, and not be returned
 
     def _accepted(self, x: Any) -> Any:
-        return x if self.product.takes_sources else plain(x)
+        return x if self.product.takes_sources else materialize(x)
 
     def _observe(self, name: Any, result: torch.Tensor, exact: Tokens, operand: Any, sent: Wire | None) -> None:
         assert self.probe is not None
         self.probe.multiplied(name, result)
         if not self.probe.wants(name):
             return
-        values, first_row = plain(exact), 0
+        values = materialize(exact)
+        first_row = 0
         if sent is not None and self.split is not None:
             link = self.split.channel.link
             first_row = link.rank * len(values)
@@ -85,31 +86,41 @@ class LinearSteps:
     def forward(
         self, x: Tokens, weight: torch.Tensor, bias: torch.Tensor | None, keep: bool, record: bool
     ) -> tuple[torch.Tensor, Any]:
-        """Y, and what `backward` needs of X if asked to `keep` it. Otherwise X's scale, if it has just one.
+        """Compute Y. Returns it with a second value, which depends on `keep`.
+
+        With `keep`, that is X in the form that `backward` takes: transposed, or as a `Wire` of this rank's tokens.
+        Without it, it is X's whole-tensor scale, for rebuilding X later, or None if X has block scales.
 
         `record` is false for a pass that no backward pass follows. A row layer takes no bias: it would be summed.
         """
-        product, split = self.product, self.split
+        product = self.product
+        split = self.split
         whole = x = self._accepted(x)
         own = None
         if split is not None and split.kind == "column" and split.sequence:
             own = product.for_gather(x, split.channel)
             whole = split.channel.all_gather_now(own)
-        straight, flipped = product.inputs(whole, self.dtype, True, keep and own is None, record)
-        y = product.multiply(straight, product.weight(weight, self.dtype, self.transposed), self.dtype, bias)
+        rowwise, columnwise = product.inputs(
+            whole, self.dtype, straight=True, transposed=keep and own is None, record=record
+        )
+        y = product.multiply(rowwise, product.weight(weight, self.dtype, self.transposed), self.dtype, bias)
         if self.probe is not None:
-            self._observe("input", y, x, straight, own)
+            self._observe("input", y, x, rowwise, own)
         if split is not None and split.kind == "row":
             y = split.reduce_now(y)
         if keep:
-            return y, flipped if own is None else own
-        return y, straight.scale if isinstance(straight, QTensor) and straight.block is Block.TENSOR else None
+            return y, columnwise if own is None else own
+        return y, rowwise.scale if isinstance(rowwise, QTensor) and rowwise.block is Block.TENSOR else None
 
     def backward(
         self, dy: Tokens, weight: torch.Tensor, x: Any, rebuilt: bool, dx_dtype: torch.dtype | None
     ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """dX, unless its dtype is None, and dW, unless `x` is. That is what `forward` kept, or else X `rebuilt`."""
-        product, split = self.product, self.split
+        """Compute (dX, dW). dX is None if `dx_dtype` is. dW is None if `x` is, or if it went into the running sum.
+
+        `x` is what `forward` kept or, with `rebuilt`, the layer's input computed again.
+        """
+        product = self.product
+        split = self.split
         column = split if split is not None and split.kind == "column" else None
         sending = split.channel if split is not None and split.kind == "row" and split.sequence else None
         gathering = sent = None
@@ -121,33 +132,30 @@ class LinearSteps:
         else:
             sent = to_wire(dy, sending)
             whole = sending.all_gather_now(sent)
-        straight, flipped = product.grads(whole, self.dtype, dx_dtype is not None, x is not None)
+        rowwise, columnwise = product.grads(whole, self.dtype, straight=dx_dtype is not None, transposed=x is not None)
         dx = dw = reducing = None
         if dx_dtype is not None:
-            dx = product.multiply(straight, product.weight(weight, self.dtype, not self.transposed), dx_dtype)
+            dx = product.multiply(rowwise, product.weight(weight, self.dtype, not self.transposed), dx_dtype)
             if self.probe is not None:
-                self._observe("grad", dx, dy, straight, sent)
+                self._observe("grad", dx, dy, rowwise, sent)
             reducing = None if column is None else column.reduce(dx)
-        del whole, straight
+        del whole, rowwise
         if x is not None:
             if rebuilt or gathering is not None:
                 x = self._accepted(x) if gathering is None else gathering.wait()
-                _, x = product.inputs(x, self.dtype, False, True, False)
+                _, x = product.inputs(x, self.dtype, straight=False, transposed=True, record=False)
             total = running_sum(weight) if self.sums_in_place else None
             if total is None:
-                dw = product.weight_gradient(flipped, x, weight, self.transposed)
+                dw = product.weight_gradient(columnwise, x, weight, self.transposed)
             elif (
                 type(product) is NativeProduct
                 and total.matrix.data.dtype is torch.float32
-                and total.takes_gemm(flipped.dtype)
+                and total.takes_gemm(columnwise.dtype)
             ):
-                total.add((flipped, x.t()))
+                total.add((columnwise, x.t()))
             else:
-                total.add(product.weight_gradient(flipped, x, weight, self.transposed))
+                total.add(product.weight_gradient(columnwise, x, weight, self.transposed))
         return dx if reducing is None else reducing.wait(), dw
-
-
-__all__ = ["Split", "linear"]
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:
@@ -157,12 +165,20 @@ def _rows(x: torch.Tensor) -> torch.Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: Any, bias: Any, steps: LinearSteps, origin: Origin | None, training: bool
+        ctx: Any,
+        x: torch.Tensor,
+        weight: Any,
+        bias: Any,
+        steps: LinearSteps,
+        origin: InputOrigin | None,
+        training: bool,
     ) -> torch.Tensor:
         needs_dw = training and ctx.needs_input_grad[1]
         y, kept = steps.forward(_rows(x), weight, bias, needs_dw and origin is None, training)
         save(ctx, weight, (kept if origin is None else origin.saved) if needs_dw else None)
-        ctx.steps, ctx.shape, ctx.dtype = steps, x.shape, x.dtype
+        ctx.steps = steps
+        ctx.shape = x.shape
+        ctx.dtype = x.dtype
         ctx.rebuild = None if origin is None else (origin.function, origin.dtype)
         leading = (-1, *x.shape[1:-1]) if steps.split is not None and steps.split.sequence else x.shape[:-1]
         return private.unsafe_view(y, (*leading, y.shape[1]))  # not a view to autograd: it may be written to
@@ -211,7 +227,7 @@ def linear(
     product: Product,
     *,
     split: Split | None = None,
-    origin: Origin | None = None,
+    origin: InputOrigin | None = None,
     transposed: bool = False,
     probe: LinearProbe | None = None,
 ) -> torch.Tensor:

@@ -1,9 +1,8 @@
-"""Matrices that are computed on their way into a product's or a link's format, and never exist in another.
+"""Fused casts: a layer's norms, activation functions and RoPE, computed on the way into a GEMM's or a link's format.
 
-The sources of a transformer layer's operands: each holds a fused kernel's inputs until its formats are known.
-
-Matrices have a token to a row. With `compact`, a forward source saves its input in E4M3 tiles, from which the same
-kind of source rebuilds the operand for the weight gradient.
+A `FusedCast` holds a kernel's inputs until its consumer has chosen the formats, so the values never exist in another.
+Matrices have a token to a row. With `compact`, a forward cast also saves its input in E4M3, from which the operand of
+the weight gradient is rebuilt.
 """
 
 from __future__ import annotations
@@ -21,7 +20,7 @@ from fp8.qtensor import QTensor
 
 
 class FusedCast(abc.ABC):
-    """What a kernel is ready to produce. Whoever consumes it chooses the formats, and calls `write` or `plain`.
+    """A matrix that a kernel has yet to compute. Its consumer chooses the formats, and calls `write` or `plain`.
 
     By-products, such as column sums, are there after that call. A second call changes no bit of them.
     """
@@ -29,18 +28,21 @@ class FusedCast(abc.ABC):
     scale: torch.Tensor | None = None  # one scale for all values, if an earlier pass over them has found it
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.rows, self.columns, self.dtype, self.device = rows, columns, dtype, device
+        self.rows = rows
+        self.columns = columns
+        self.dtype = dtype
+        self.device = device
 
     def _empty(self) -> torch.Tensor:
         return torch.empty(self.rows, self.columns, dtype=self.dtype, device=self.device)
 
     def tiles(self, fmt: Format = E4M3) -> QTensor:
-        """Storage for a matrix of this shape."""
+        """Empty storage for this matrix, in 1x128 blocks."""
         return QTensor.empty(self.rows, self.columns, fmt, Block.TILE, self.device)
 
     @abc.abstractmethod
     def write(self, out: Outputs) -> None:
-        """Run the kernel. `out` asks for no sums: a source that has them knows so itself."""
+        """Run the kernel. The caller leaves `out.sums` unset: a cast that sums its columns sets it."""
 
     def plain(self) -> torch.Tensor:
         """The values in the model's dtype."""
@@ -49,16 +51,16 @@ class FusedCast(abc.ABC):
         return values
 
 
-def plain(x: torch.Tensor | FusedCast) -> torch.Tensor:
+def materialize(x: torch.Tensor | FusedCast) -> torch.Tensor:
     return x.plain() if isinstance(x, FusedCast) else x
 
 
-# A norm's backward pass gives each group of rows a row of partial sums. This many blocks fill an H100.
+# A norm's backward pass gives each group of rows a row of partial sums. This many thread blocks fill an H100.
 _MOST_GROUPS = 256
 
 
-class _BySquares(FusedCast):
-    """Both layouts come from one read, and, if `summed`, so do the column sums that are a bias's gradient."""
+class _BlockKernel(FusedCast):
+    """A kernel that works by 128x128 blocks. One read gives both layouts and, if `summed`, a bias's gradient."""
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device, summed: bool = False) -> None:
         super().__init__(rows, columns, dtype, device)
@@ -78,12 +80,13 @@ class _BySquares(FusedCast):
         return None if self._sums is None else self._sums.sum(0)
 
 
-class Recast(_BySquares):
-    """A matrix that is already there, after dropout."""
+class Recast(_BlockKernel):
+    """A cast of a plain matrix, after dropout."""
 
     def __init__(self, matrix: torch.Tensor, dropout: Dropout | None = None, summed: bool = False) -> None:
         super().__init__(matrix.shape[0], matrix.shape[1], matrix.dtype, matrix.device, summed)
-        self.matrix, self.dropout = matrix, dropout
+        self.matrix = matrix
+        self.dropout = dropout
 
     def _run(self, out: Outputs) -> None:
         if self.dropout is None and out.sums is None and out.bound is None:
@@ -99,8 +102,8 @@ class Recast(_BySquares):
         return self.matrix
 
 
-class Rescaled(_BySquares):
-    """A matrix that is already there in FP8."""
+class Rescaled(_BlockKernel):
+    """A cast of an FP8 matrix to other scales."""
 
     def __init__(self, stored: QTensor, dtype: torch.dtype) -> None:
         super().__init__(stored.rows, stored.columns, dtype, stored.device)
@@ -119,8 +122,8 @@ def activation_inputs(kind: Activation, x: torch.Tensor) -> list[QTensor]:
     return [QTensor(part) for part in x.chunk(2, 1)] if kind == "swiglu" else [QTensor(x)]
 
 
-class Activated(_BySquares):
-    """An activation function of `inputs` + `bias`. `saved` and `saved_bias` are the same function's inputs again."""
+class Activated(_BlockKernel):
+    """An activation function of `inputs` + `bias`. The backward pass keeps `saved` and `saved_bias` for those."""
 
     def __init__(
         self,
@@ -132,7 +135,9 @@ class Activated(_BySquares):
     ) -> None:
         first = inputs[0].data
         super().__init__(first.shape[0], first.shape[1], dtype, first.device)
-        self.kind, self.inputs, self.bias = kind, inputs, bias
+        self.kind = kind
+        self.inputs = inputs
+        self.bias = bias
         self._copies = [self.tiles() for _ in inputs] if compact else []
         self.saved, self.saved_bias = (self._copies, None) if compact else (inputs, bias)
 
@@ -140,31 +145,35 @@ class Activated(_BySquares):
         producers.activate(self.kind, *_first_and_up(self.inputs), self.bias, out, *self._copies)
 
 
-class ActivationGradient(_BySquares):
+class ActivationGradient(_BlockKernel):
     """The gradient of `Activated`'s inputs, side by side."""
 
     def __init__(
         self, kind: Activation, inputs: Sequence[QTensor], bias: torch.Tensor | None, grad: torch.Tensor, summed: bool
     ) -> None:
         super().__init__(grad.shape[0], len(inputs) * grad.shape[1], grad.dtype, grad.device, summed)
-        self.kind, self.inputs, self.bias, self.grad = kind, inputs, bias, grad
+        self.kind = kind
+        self.inputs = inputs
+        self.bias = bias
+        self.grad = grad
 
     def _run(self, out: Outputs) -> None:
         producers.activate_backward(self.kind, *_first_and_up(self.inputs), self.bias, self.grad, out)
 
 
-class Renormalized(_BySquares):
-    """What `Normalized` gave, from what it saved."""
+class Renormalized(_BlockKernel):
+    """A norm's output, computed again from what `Normalized` saved."""
 
     def __init__(self, saved: QTensor, norm: Norm, dtype: torch.dtype) -> None:
         super().__init__(saved.data.shape[0], saved.data.shape[1], dtype, saved.data.device)
-        self.saved, self.norm = saved, norm
+        self.saved = saved
+        self.norm = norm
 
     def _run(self, out: Outputs) -> None:
         producers.renormalize(self.saved, self.norm, out)
 
 
-class PackedGradient(_BySquares):
+class PackedGradient(_BlockKernel):
     """The gradient of the packed QKV, from those of attention's inputs."""
 
     def __init__(self, grads: Rotation, summed: bool) -> None:
@@ -177,17 +186,18 @@ class PackedGradient(_BySquares):
         producers.rotate_backward(self.grads, out)
 
 
-class _ByRows(FusedCast):
-    """These kernels need whole rows, so the transpose is made from the FP8 result: that reads one byte, not two.
+class _RowKernel(FusedCast):
+    """A kernel that needs whole rows. The transpose is made from its FP8 result, which reads one byte and not two.
 
-    Under power-of-two scales this rounds again only what is 2^15 times smaller than its tile's largest value.
+    Under power-of-two scales this rounds again only what is 2^15 times smaller than its block's largest value.
     """
 
     @abc.abstractmethod
     def _run(self, target: QTensor | None, out: Outputs) -> None: ...
 
     def write(self, out: Outputs) -> None:
-        target, transposed = out.target, out.transposed
+        target = out.target
+        transposed = out.transposed
         if transposed is None:
             self._run(target, out)
             return
@@ -203,7 +213,7 @@ class _ByRows(FusedCast):
             producers.recast(target, Outputs(transposed=transposed, bound=out.bound, guard=out.guard))
 
 
-class Normalized(_ByRows):
+class Normalized(_RowKernel):
     """The norm of `total`, which is x + dropout(addend + bias), or x without an addend. `saved` holds `total`."""
 
     def __init__(
@@ -218,14 +228,15 @@ class Normalized(_ByRows):
         super().__init__(x.shape[0], x.shape[1], x.dtype, x.device)
         self.total = x if addend is None else self._empty()
         self._sum = x, addend, bias, dropout, None if addend is None else self.total
-        self.norm, self._copy = norm, self.tiles() if compact else None
+        self.norm = norm
+        self._copy = self.tiles() if compact else None
         self.saved = self._copy or QTensor(self.total)
 
     def _run(self, target: QTensor | None, out: Outputs) -> None:
         producers.add_norm(*self._sum, self.norm, target, out.amax, out.bound, self._copy, out.guard)
 
 
-class NormGradient(_ByRows):
+class NormGradient(_RowKernel):
     """The gradient of `Normalized`'s addend. `total` is that of its x, with the `residual` stream's own added."""
 
     def __init__(
@@ -238,7 +249,8 @@ class NormGradient(_ByRows):
         summed: bool = False,
     ) -> None:
         super().__init__(grad.shape[0], grad.shape[1], grad.dtype, grad.device)
-        self.total, self.dropout = self._empty(), dropout
+        self.total = self._empty()
+        self.dropout = dropout
         self._wanted = True, norm.bias is not None, summed
         groups = min(_MOST_GROUPS, -(-self.rows // (32 if self.device.type == "cpu" else 4)))
         planes = 3 if summed else sum(self._wanted)
@@ -257,6 +269,6 @@ class NormGradient(_ByRows):
         return self.total
 
     def vector_grads(self) -> list[torch.Tensor | None]:
-        """Of the gain, of the norm's bias, and of the addend's bias if `summed`."""
+        """The gradients of the norm's weight, of its bias, and of the addend's bias if `summed`."""
         sums = self._sums.sum(1).to(self.dtype)
         return [sums[plane] if wanted else None for plane, wanted in enumerate(self._wanted)]

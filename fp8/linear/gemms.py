@@ -1,10 +1,10 @@
-"""The precision of one layer's three products.
+"""The precision of one layer's three GEMMs.
 
     forward          Y  = X  @ W.T      multiply(X,    W)
     input gradient   dX = dY @ W        multiply(dY,   W.T)
     weight gradient  dW = dY.T @ X      multiply(dY.T, X.T)
 
-`multiply(a, b)` is a @ b.T, so each of X, W and dY is needed in both layouts. A product object prepares those
+`multiply(a, b)` is a @ b.T, so each of X, W and dY is needed in both layouts. A `Product` prepares those
 operands and multiplies them. It belongs to its layer: no ambient context can change a layer's precision.
 """
 
@@ -33,7 +33,7 @@ Operand = torch.Tensor | QTensor
 
 
 def to_wire(x: torch.Tensor | FusedCast, channel: Channel) -> Wire:
-    """`x` as the channel carries it. A source is produced in place there."""
+    """`x` as the channel carries it. A fused cast writes straight into the message."""
     if not isinstance(x, FusedCast):
         return channel.encode(x)
     wire = Wire.empty(x.rows, x.columns, channel.format or FORMAT_OF_DTYPE[x.dtype], x.device)
@@ -42,7 +42,7 @@ def to_wire(x: torch.Tensor | FusedCast, channel: Channel) -> Wire:
 
 
 class Product(Protocol):
-    """Operands are matrices, and only the object that prepared them can multiply them.
+    """A layer's three GEMMs at one precision. Only the object that prepared an operand can multiply it.
 
     An operand that is kept for the backward pass is a tensor, a QTensor or a Wire, or of a subclass of Wire.
     """
@@ -53,10 +53,10 @@ class Product(Protocol):
         """What a sequence-parallel column layer sends and keeps of its own tokens. `inputs` gets its `matrix()`."""
 
     def inputs(self, x: Operand, dtype: torch.dtype, straight: bool, transposed: bool, record: bool) -> tuple[Any, Any]:
-        """X and X.T, or None for one not asked for. `record` is false for a pass that no backward pass follows."""
+        """X if `straight` and X.T if `transposed`, or None. `record` is false if no backward pass follows."""
 
     def grads(self, dy: Operand, dtype: torch.dtype, straight: bool, transposed: bool) -> tuple[Any, Any]:
-        """dY and dY.T, likewise."""
+        """dY if `straight` and dY.T if `transposed`, with None for one not asked for."""
 
     def weight(self, weight: torch.Tensor, dtype: torch.dtype, transposed: bool) -> Any:
         """W or W.T."""
@@ -72,7 +72,7 @@ class Product(Protocol):
 
 
 class _Direct(Product):
-    """What the products here share: they take sources, and dW is a product and no more."""
+    """The base of the precisions that take fused casts, and whose dW is a single GEMM."""
 
     takes_sources = True
 
@@ -84,7 +84,7 @@ class _Direct(Product):
 
 
 class NativeProduct(_Direct):
-    """Products in the model's own dtype. Operands that are stored or sent in FP8 are decoded first."""
+    """GEMMs in the model's own dtype. Operands that are stored or sent in FP8 are decoded first."""
 
     def inputs(self, x: Operand, dtype: torch.dtype, straight: bool, transposed: bool, record: bool) -> tuple[Any, Any]:
         return self.grads(x, dtype, straight, transposed)
@@ -142,7 +142,8 @@ class Fp8Product(_Direct):
     def weight(self, weight: torch.Tensor, dtype: torch.dtype, transposed: bool) -> QTensor:
         state = version_of(weight)
         if state != self._cached_for:
-            self._cached_for, self._cache = state, {}
+            self._cached_for = state
+            self._cache = {}
         cache = {} if state is None else self._cache
         if False not in cache:
             block = Block.SQUARE if self.recipe.blockwise else Block.TENSOR
@@ -172,9 +173,9 @@ class Fp8Product(_Direct):
 
 
 def product_for(recipe: Recipe, device: torch.device, fp8: bool = True, across: Link | None = None) -> Product:
-    """The product of a layer under a resolved recipe. `fp8` is false for a layer that is kept out of FP8.
+    """The GEMMs of a layer under a resolved recipe. `fp8` is false for a layer that is kept out of FP8.
 
-    A row layer's input features are divided `across` a link, which matters to products that look at whole rows.
+    A row layer's input features are divided `across` a link, which matters to FP4's scales of whole rows.
     """
     if fp8 and recipe.fp4 != "off":
         return fp4_product(recipe, device, across)
@@ -182,5 +183,5 @@ def product_for(recipe: Recipe, device: torch.device, fp8: bool = True, across: 
 
 
 def head_product_for(recipe: Recipe, device: torch.device) -> Product:
-    """The output layer's, which is never FP4."""
+    """The GEMMs of the output layer, which are never FP4."""
     return Fp8Product(recipe, device) if recipe.head_product == "fp8" else NativeProduct()

@@ -1,9 +1,8 @@
-"""How one operand of a product gets its scales: from its own blocks, its own amax, or the amax of earlier steps.
+"""How a GEMM's operand gets its scales: from its own blocks, from its own amax, or from the amax of earlier steps.
 
-The state of predicted scales: the largest magnitudes that each operand showed in the last steps.
-
-Delayed scaling trusts its prediction, and what outgrows it is clipped. Guarded scaling has the kernel check it against
-the values, and cast them again if it does not suit. Either way the stale scales are counted.
+`OperandCaster` casts an operand. Where scales are predicted, its `AmaxHistory` holds the largest magnitudes of the last
+steps. Delayed scaling trusts that prediction, and clips what outgrows it. Guarded scaling has the kernel check it
+against the values, and cast them again if it does not suit. Either way the stale scales are counted.
 """
 
 from __future__ import annotations
@@ -27,7 +26,7 @@ _REPAIRS = 2  # the place of their count in a guard
 
 
 class AmaxHistory:
-    """One operand's.
+    """The largest magnitudes that one operand had in the last steps.
 
     It moves only when the optimizer steps, so every micro-batch and every recomputation of a step sees one scale.
     Until it holds a value, scales come from the tensor itself. The device makes that choice, so it does not matter
@@ -37,7 +36,8 @@ class AmaxHistory:
     guard: torch.Tensor | None = None  # under guarded scaling, what the producers take as `Outputs.guard`
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self.recipe, guarded = recipe, recipe.scaling == "guarded"
+        self.recipe = recipe
+        guarded = recipe.scaling == "guarded"
         self.guard = torch.zeros(3, dtype=torch.float32, device=device) if guarded else None
         self.past = torch.zeros(1 if guarded else recipe.amax_history_len, dtype=torch.float32, device=device)
         self.current = torch.zeros(1, 1, dtype=torch.float32, device=device)
@@ -50,11 +50,11 @@ class AmaxHistory:
         return self.held if self.filled or self.guard is not None else None
 
     def bound_given(self, measured: torch.Tensor) -> torch.Tensor:
-        """That magnitude, for a tensor with this amax."""
+        """The `bound` for a tensor whose own amax is `measured`."""
         return torch.where(self.held > 0, self.held, measured * 2.0**self.recipe.margin)
 
     def amax(self, source: QTensor) -> torch.Tensor:
-        """That magnitude, for this matrix."""
+        """The `bound` for this matrix, which is measured only if the history may be empty."""
         return self.held if self.filled else self.bound_given(amax_of(source))
 
     def advance(self, applied: torch.Tensor) -> None:
@@ -103,7 +103,7 @@ class Histories:
         self._asked: Download | None = None
 
     def advance(self, applied: torch.Tensor) -> None:
-        """As `AmaxHistory.advance`, for each."""
+        """End a step for all histories, as `AmaxHistory.advance` does for one."""
         self._count_stale()
         _push(self._past, self._current, applied)
         _settle(self._past, self._current, self._held, self._recipe)
@@ -120,7 +120,7 @@ class Histories:
         self.stale += ((self._held > 0) & (self._current > limit) & self._current.isfinite()).sum()
 
     def reload(self) -> None:
-        """Their `past` has been overwritten."""
+        """Derive the bounds again, after the histories' `past` has been overwritten."""
         _settle(self._past, self._current, self._held, self._recipe)
         self._asked = None
         self._note([False] * len(self._all))
@@ -141,9 +141,6 @@ class Histories:
         self._all_filled = all(filled)
 
 
-__all__ = ["AmaxHistory", "OperandCaster"]
-
-
 class OperandCaster:
     """Casts the inputs, or the output gradients, of one layer.
 
@@ -159,8 +156,9 @@ class OperandCaster:
     def __call__(
         self, source: QTensor, straight: bool, transposed: bool, record: bool, *, squares: bool = False
     ) -> tuple[QTensor | None, QTensor | None]:
-        """From a matrix that is already there. Tiles off a link are used as they came."""
-        history, data = self.history, source.data
+        """Cast a matrix that is in memory. 1x128 blocks that arrived over a link are used as they are."""
+        history = self.history
+        data = source.data
         if history is not None and history.bound is not None:  # the kernel makes the scale, which saves ten launches
             return self.produce(Rescaled(source, data.dtype), straight, transposed, record)
         scale = seen = None
@@ -178,10 +176,11 @@ class OperandCaster:
     def produce(
         self, source: FusedCast, straight: bool, transposed: bool, record: bool, *, squares: bool = False
     ) -> tuple[QTensor | None, QTensor | None]:
-        """From values that a kernel computes on the way."""
+        """Cast the values of a fused kernel, as it computes them."""
         scale = bound = seen = guard = None
         if self.block is Block.TENSOR:
-            scale, history = source.scale, self.history
+            scale = source.scale
+            history = self.history
             if scale is None:
                 guard = None if history is None else history.guard
                 source, bound = self._bounded(source)
@@ -203,8 +202,8 @@ class OperandCaster:
         if self.history is not None:
             source.write(Outputs(amax=amax))  # and then again, so that the bits are the same as with a known bound
             return source, self.history.bound_given(amax)
-        # The values wait in tiles, which is less to read than the kernel's inputs. Moving them under one power-of-two
-        # scale rounds again only those that become subnormal.
+        # The values wait in 1x128 blocks, which is less to read than the kernel's inputs. Moving them under one
+        # power-of-two scale rounds again only those that become subnormal.
         tiles = source.tiles(self.format)
         source.write(Outputs(tiles, amax=amax))
         return Rescaled(tiles, source.dtype), amax
@@ -218,7 +217,11 @@ class OperandCaster:
             return QTensor(data, scale, Block.TENSOR)
         across = -(-columns // BLOCK_SIZE)
         if squares:
-            block, grid, strides = Block.SQUARE, (-(-rows // BLOCK_SIZE), across), (across, 1)
+            block = Block.SQUARE
+            grid = (-(-rows // BLOCK_SIZE), across)
+            strides = (across, 1)
         else:
-            block, grid, strides = Block.TILE, (rows, across), (1, rows)
+            block = Block.TILE
+            grid = (rows, across)
+            strides = (1, rows)
         return QTensor(data, torch.empty_strided(grid, strides, dtype=torch.float32, device=device), block)

@@ -84,7 +84,8 @@ class GradientReducer:
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in this context only accumulate."""
-        was, self._syncing = self._syncing, False
+        was = self._syncing
+        self._syncing = False
         try:
             yield
         finally:

@@ -10,7 +10,7 @@ import torch
 from fp8.distributed.link import Link, Stages
 from fp8.formats import BLOCK_SIZE, Block
 from fp8.optimizer import plans
-from fp8.optimizer.plans import End, Pieces, Ranges, Route, copy_all
+from fp8.optimizer.plans import Delivery, End, Pieces, Ranges, copy_all
 from fp8.optimizer.sharding import Ints, Shares, ints, offsets, totals
 from fp8.parameter.state import ParameterState
 
@@ -32,7 +32,8 @@ def _owned_bytes(slots: Sequence[ParameterState]) -> tuple[Shares, Ints]:
     """Who owns what of `_stored_bytes`, taken as matrices one byte wide, and the size of each."""
     data, scales = [], []
     for slot in slots:
-        weight, rows = slot.weight, ints(slot.cuts)
+        weight = slot.weight
+        rows = ints(slot.cuts)
         data.append(rows * weight.columns * weight.data.element_size())
         if weight.scale is not None:
             heights = np.minimum(rows, 1) if weight.block is Block.TENSOR else -(-rows // BLOCK_SIZE)
@@ -42,10 +43,11 @@ def _owned_bytes(slots: Sequence[ParameterState]) -> tuple[Shares, Ints]:
 
 
 class GatherFromOwners:
-    """`reduction.gather_pieces`, planned once: each rank sends what it owns, however much that is."""
+    """`channel.gather_pieces`, planned once: each rank sends what it owns, however much that is."""
 
     def __init__(self, slots: Sequence[ParameterState], link: Link) -> None:
-        self.slots, self.link = list(slots), link
+        self.slots = list(slots)
+        self.link = link
         owners, sizes = _owned_bytes(slots)
         ranges = Ranges(owners.matrix, owners.start, owners.rows)
         self.bytes_by_rank: list[int] = owners.bytes_by_rank(np.ones_like(sizes), link.size).tolist()
@@ -53,7 +55,8 @@ class GatherFromOwners:
         by_rank = np.argsort(owners.rank, kind="stable")
         others = ints(by_rank[owners.rank[by_rank] != link.rank])
         self._targets = Pieces(ranges[others], sizes)
-        rank, length = owners.rank[others], owners.rows[others]
+        rank = owners.rank[others]
+        length = owners.rows[others]
         message_starts = offsets(totals(rank, length, link.size))
         self._sources = Pieces(Ranges(rank, offsets(length) - message_starts[rank], length), ints(self.bytes_by_rank))
 
@@ -67,7 +70,8 @@ class EvenOutAndGather:
     """Owners first hand every rank an equal run of the bucket's bytes. One plain all-gather then lays it out whole."""
 
     def __init__(self, slots: Sequence[ParameterState], link: Link) -> None:
-        self.slots, self.link = list(slots), link
+        self.slots = list(slots)
+        self.link = link
         owners, sizes = _owned_bytes(slots)
         self._sizes: list[int] = sizes.tolist()
         self._total = total = sum(self._sizes)
@@ -77,7 +81,7 @@ class EvenOutAndGather:
         pieces, holders = owners.split_by(Shares.of_runs(sizes, np.clip(total - ranks * run, 0, run), ranks))
         in_run = Ranges.end_to_end(pieces.rows, np.flatnonzero(holders == link.rank))
         source = End(pieces.rank, Ranges(pieces.matrix, pieces.start, pieces.rows), sizes)
-        self._even_out = Route(link, source, End(holders, in_run, ints([run])), hops=link.hops)
+        self._even_out = Delivery(link, source, End(holders, in_run, ints([run])), hops=link.hops)
 
     def stages(self) -> Stages[None]:
         stored = _stored_bytes(self.slots)

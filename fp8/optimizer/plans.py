@@ -20,7 +20,7 @@ from fp8.optimizer.sharding import Ints, Shares, ints, offsets, totals
 from fp8.qtensor import QTensor
 from fp8.wire import Wire
 
-# Up to this many ranks, a bucket's 128-row stripes go round them about evenly, so each rank exchanges its own rows.
+# Up to this many ranks, a bucket's shards go round them about evenly, so each rank exchanges its own rows.
 # Among more, most ranks own none of a given matrix, and a bucket is cut into even runs whoever owns its rows.
 MOST_DIRECT_RANKS = 32
 
@@ -65,7 +65,8 @@ class Pieces:
     def __init__(self, ranges: Ranges, sizes: Ints) -> None:
         self.lengths: list[int] = ranges.length.tolist()
         self._splits: dict[int, list[int]] = {}
-        order, count = np.zeros_like(ranges.length), 0
+        order = np.zeros_like(ranges.length)
+        count = 0
         for tensor in np.unique(ranges.tensor).tolist():
             inside = ranges.tensor == tensor
             starts = ranges.offset[inside]
@@ -109,7 +110,8 @@ class _Hop:
     """One all-to-all of a sum. Range i holds `rows[i]` rows of `matrix[i]`, and goes to rank `peers[i]` of the link."""
 
     def __init__(self, link: Link, ranges: Ranges, sizes: Ints, matrix: Ints, rows: Ints, peers: Ints) -> None:
-        self._link, mine = link, peers == link.rank
+        self._link = link
+        mine = peers == link.rank
         self._send = Pieces(ranges[ints(np.argsort(peers, kind="stable"))].joined(), sizes)
         self._send_sizes: list[int] = totals(peers, ranges.length, link.size).tolist()
         self._receive_sizes = [self._send_sizes[link.rank]] * link.size
@@ -130,13 +132,16 @@ class _Hop:
 
 
 class ScatterSum:
-    """`reduction.scatter_sum`, for any shares that give a rank one run of a matrix at most, and with the same bits.
+    """`channel.scatter_sum`, for any shares that give a rank one run of a matrix at most, and with the same bits.
 
     `held` lists this rank's shares, as the matrix's index and its rows.
     """
 
     def __init__(self, link: Link, shares: Shares, row_bytes: Ints, *, one_hop: bool) -> None:
-        ranges, matrix, rows, peers = Ranges.of(shares, row_bytes), shares.matrix, shares.rows, shares.rank
+        ranges = Ranges.of(shares, row_bytes)
+        matrix = shares.matrix
+        rows = shares.rows
+        peers = shares.rank
         sizes = totals(matrix, ranges.length, len(row_bytes))
         mine = np.flatnonzero(peers == link.rank)
         self.held = [(int(matrix[i]), range(shares.start[i], shares.start[i] + rows[i])) for i in mine]
@@ -146,12 +151,15 @@ class ScatterSum:
             self._within = _Hop(within, ranges, sizes, matrix, rows, peers % within.size)
             lane = np.flatnonzero(peers % within.size == within.rank)
             ranges, sizes = Ranges.end_to_end(ranges.length, lane)[lane], ints([ranges.length[lane].sum()])
-            matrix, rows, peers = matrix[lane], rows[lane], peers[lane] // within.size
+            matrix = matrix[lane]
+            rows = rows[lane]
+            peers = peers[lane] // within.size
         self._last = _Hop(link, ranges, sizes, matrix, rows, peers)
 
     def stages(self, wires: Sequence[Wire], targets: Sequence[QTensor], multiplier: float) -> Stages[None]:
         """Write the sum of each share in `held`, times `multiplier`, to its target."""
-        sources, device = [wire.buffer.view(-1) for wire in wires], wires[0].buffer.device
+        sources = [wire.buffer.view(-1) for wire in wires]
+        device = wires[0].buffer.device
         if self._within is not None:
             sources = [(yield from self._sum_within_node(self._within, wires, sources))]
         self._last.add(wires, (yield from self._last.exchange(sources, device)), targets, multiplier)
@@ -167,14 +175,14 @@ class ScatterSum:
 
 @dataclass(frozen=True, eq=False)
 class End:
-    """One end of a `Route`: the rank that has each range, where it lies there, and this rank's tensors' sizes."""
+    """One end of a `Delivery`: the rank that has each range, where it lies there, and this rank's tensors' sizes."""
 
     rank: Ints
     ranges: Ranges
     sizes: Ints
 
 
-class Route:
+class Delivery:
     """Copies ranges of bytes, each from one rank to one other or to itself.
 
     With `hops` a range goes within its node first, so that NCCL needs buffers for no peers beyond those of a sum.
@@ -188,7 +196,9 @@ class Route:
             relay = from_node * within.size + to_lane
             legs = [(within, source.rank, relay, from_lane, to_lane), (across, relay, target.rank, from_node, to_node)]
         self._legs: list[tuple[Link, Pieces, list[int], list[int]]] = []
-        ranges, sizes, length = source.ranges, source.sizes, source.ranges.length
+        ranges = source.ranges
+        sizes = source.sizes
+        length = source.ranges.length
         for hop, sender, receiver, from_peer, to_peer in legs:
             leaving = _sorted_by(to_peer, np.flatnonzero(sender == link.rank))
             arriving = _sorted_by(from_peer, np.flatnonzero(receiver == link.rank))
@@ -196,7 +206,8 @@ class Route:
             receive_sizes = totals(from_peer[arriving], length[arriving], hop.size)
             pieces = Pieces(ranges[leaving].joined(), sizes)
             self._legs.append((hop, pieces, send_sizes.tolist(), receive_sizes.tolist()))
-            ranges, sizes = Ranges.end_to_end(length, arriving), receive_sizes.sum(keepdims=True)
+            ranges = Ranges.end_to_end(length, arriving)
+            sizes = receive_sizes.sum(keepdims=True)
         self._targets = Pieces(target.ranges[arriving].joined(), target.sizes)
 
     def stages(self, sources: Flat, targets: Flat, device: torch.device) -> Stages[None]:

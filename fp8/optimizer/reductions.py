@@ -21,7 +21,7 @@ from fp8.distributed.channel import even_cuts
 from fp8.distributed.link import Link, Stages
 from fp8.formats import FP32, Format
 from fp8.optimizer import plans
-from fp8.optimizer.plans import End, Ranges, Route, ScatterSum, copy_all, ranks_by_lane
+from fp8.optimizer.plans import Delivery, End, Ranges, ScatterSum, copy_all, ranks_by_lane
 from fp8.optimizer.sharding import Ints, Shares, ints
 from fp8.parameter.state import ParameterState
 from fp8.qtensor import QTensor
@@ -88,7 +88,8 @@ class Reduction(abc.ABC):
 
 def _outgoing(slot: ParameterState) -> Wire:
     """A gradient as it is sent: the accumulator itself if it is in the link's format, and otherwise a rounded copy."""
-    wire, fmt = slot.grad.wire, slot.storage.grad_link
+    wire = slot.grad.wire
+    fmt = slot.storage.grad_link
     return wire if wire.format is fmt else Wire.encode(slot.grad.matrix, fmt)
 
 
@@ -151,7 +152,7 @@ class SumAndForward(_SumAndSend):
         skipped = ints([slot.owned.start for slot in slots]) * self.mean_bytes
         in_owned_rows = Ranges(ranges.tensor, ranges.offset - skipped[ranges.tensor], ranges.length)
         self._owned = {index: len(slot.owned) for index, slot in enumerate(slots) if slot.owned}
-        self._forward = Route(
+        self._forward = Delivery(
             link,
             End(summers, in_message, ints([sum(self._held_sizes)])),
             End(pieces.rank, in_owned_rows, ints([len(slot.owned) for slot in slots]) * self.mean_bytes),
@@ -213,7 +214,8 @@ class SumAndGather(_SumAndSend):
         for index, (slot, flat) in enumerate(
             zip(self.slots, gathered.split_with_sizes(self._whole_sizes), strict=True)
         ):
-            narrow, fmt = slot.storage.grad, self._formats[index]
+            narrow = slot.storage.grad
+            fmt = self._formats[index]
             # A replica that saw fewer micro-batches has not widened, and this one must stay equal to it.
             rounds = slot.grad.wire.format is not narrow and (fmt is not narrow or self._shares_scale[index])
             if self._is_stored_as_sent(index) and not rounds:

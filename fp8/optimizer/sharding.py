@@ -32,7 +32,7 @@ def totals(keys: Ints, values: Ints, count: int) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class Shares:
-    """Share i is `rows[i]` rows of matrix `matrix[i]` from row `start[i]` on, and falls to `rank[i]`.
+    """Which rank has which rows. Share i is `rows[i]` rows of matrix `matrix[i]` from row `start[i]`, on `rank[i]`.
 
     Shares are listed by matrix and then by row, and cover every row once.
     """
@@ -85,10 +85,10 @@ def _overlaps(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints, Ints]:
 
 
 def place(matrices: Sequence[tuple[int, int, bool]], ranks: int) -> list[tuple[int, ...]]:
-    """For each (rows, columns, has one scale), the number of rows that fall to each rank, in rank order.
+    """For each (rows, columns, must stay whole), the number of rows that fall to each rank, in rank order.
 
-    A matrix is dealt out in 128-row stripes, equally as far as they go. What is left over, and every matrix with one
-    scale, is taken from largest to smallest and given to the rank with the least so far. Loads then differ by at most
+    A matrix is dealt out in runs of 128 rows, equally as far as they go. What is left over, and every matrix that stays
+    whole, is taken from largest to smallest and given to the rank with the least so far. Loads then differ by at most
     the largest such piece.
     """
     cuts = np.zeros((len(matrices), ranks), dtype=np.int64)
@@ -98,9 +98,9 @@ def place(matrices: Sequence[tuple[int, int, bool]], ranks: int) -> list[tuple[i
         if whole:
             pieces.append((rows, 1, index))
             continue
-        stripes, ragged = divmod(rows, BLOCK_SIZE)
-        cuts[index] = stripes // ranks * BLOCK_SIZE
-        pieces.append((BLOCK_SIZE, stripes % ranks, index))
+        blocks, ragged = divmod(rows, BLOCK_SIZE)
+        cuts[index] = blocks // ranks * BLOCK_SIZE
+        pieces.append((BLOCK_SIZE, blocks % ranks, index))
         if ragged:
             tails.append((ragged, index))
 
@@ -116,13 +116,14 @@ def place(matrices: Sequence[tuple[int, int, bool]], ranks: int) -> list[tuple[i
 def _place_tails(
     matrices: Sequence[tuple[int, int, bool]], cuts: Ints, tails: list[tuple[int, int]]
 ) -> list[tuple[int, ...]]:
-    """A ragged stripe is its matrix's end, so the last holder takes it.
+    """Give each matrix's last rows, fewer than 128, to the last rank that holds any of it.
 
-    If that puts it more than a stripe above the lightest rank, it hands that rank a full stripe.
+    If that puts it more than 128 rows above the lightest rank, it hands that rank 128 rows.
     """
     loads = ints([columns for _, columns, _ in matrices]) @ cuts
     for rows, index in sorted(tails, key=lambda tail: -tail[0] * matrices[tail[1]][1]):
-        cut, columns = cuts[index], matrices[index][1]
+        cut = cuts[index]
+        columns = matrices[index][1]
         lightest = int(loads.argmin())
         last = int(np.flatnonzero(cut).max(initial=lightest))
         fits = loads[last] + rows * columns <= loads[lightest] + BLOCK_SIZE * columns

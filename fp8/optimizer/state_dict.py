@@ -107,7 +107,8 @@ def _check(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[ParameterStat
 
 
 def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-    entries, run = _check(optimizer, saved), _run(saved)
+    entries = _check(optimizer, saved)
+    run = _run(saved)
     optimizer.finish_weights()
     for group, values in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         group.update({key: value for key, value in values.items() if key not in ("params", "fp8")})

@@ -51,7 +51,8 @@ class Accumulator:
 
     def __init__(self, wire: Wire, clock: Clock, label: tuple[object, ...], widen_after: int | None = None) -> None:
         """`label` tells this sum's noise from every other's. After `widen_after` addends it moves to BF16 for good."""
-        self.wire, self.matrix = wire, wire.matrix()
+        self.wire = wire
+        self.matrix = wire.matrix()
         self.clock = clock
         self.label = label
         self.widen_after = widen_after
@@ -79,7 +80,8 @@ class Accumulator:
         if self.addends == self.widen_after:
             self._widen()
 
-        total, addend = self.matrix, None
+        total = self.matrix
+        addend = None
         if type(values) is tuple:
             a, b = values
             add_product(total.data, a, b, overwrite=not self.addends)
@@ -210,7 +212,8 @@ class Gradient(Stored):
         return self.accumulator
 
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        packet, accumulator = func.overloadpacket, self.accumulator
+        packet = func.overloadpacket
+        accumulator = self.accumulator
         if packet in (aten.detach, aten.alias):
             alias = Gradient(accumulator, self)
             if self.aliases is not None:

@@ -28,12 +28,14 @@ class Original(Protocol):
     def write(self, values: torch.Tensor) -> None: ...
 
 
-class _Link:
+class _Shared:
     """What a mirror and its views share."""
 
     def __init__(self, original: Original) -> None:
-        with torch.inference_mode(False), torch.no_grad():  # an inference tensor would have no version counter
-            self.original, self.values, self.stamp = original, original.read(), original.stamp()
+        with torch.inference_mode(mode=False), torch.no_grad():  # an inference tensor would have no version counter
+            self.original = original
+            self.values = original.read()
+            self.stamp = original.stamp()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """For tools that copy a tensor's attributes, such as the stager of asynchronous checkpoints."""
@@ -56,12 +58,12 @@ class _Link:
 class Mirror(torch.Tensor):
     """Operations on it give plain tensors, except that its views are mirrors too."""
 
-    link: _Link | None = None
+    link: _Shared | None = None
 
     @staticmethod
     def of(original: Original) -> Mirror:
-        link = _Link(original)
-        with torch.inference_mode(False):
+        link = _Shared(original)
+        with torch.inference_mode(mode=False):
             return _linked(link.values.detach(), link)
 
     @classmethod
@@ -114,13 +116,13 @@ class Mirror(torch.Tensor):
         self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
 
 
-def _linked(tensor: torch.Tensor, link: _Link) -> Mirror:
+def _linked(tensor: torch.Tensor, link: _Shared) -> Mirror:
     tensor.__class__ = Mirror
     tensor.link = link  # type: ignore[attr-defined]
     return tensor  # type: ignore[return-value]
 
 
-def _mirror_if_view(tensor: torch.Tensor, links: set[_Link]) -> torch.Tensor:
+def _mirror_if_view(tensor: torch.Tensor, links: set[_Shared]) -> torch.Tensor:
     for link in links if type(tensor) is torch.Tensor else ():
         if tensor is not link.values and private.is_alias_of(tensor, link.values):
             return _linked(tensor, link)

@@ -130,7 +130,7 @@ class ParameterState:
         self._view = Gradient(self.grad, parameter)
         parameter.__dict__["fp8_slot"] = self
         trainable = parameter.requires_grad  # one that is frozen for now takes no hooks
-        parameter.requires_grad_(True).register_post_accumulate_grad_hook(_after_backward)
+        parameter.requires_grad_().register_post_accumulate_grad_hook(_after_backward)
         parameter.requires_grad_(trainable)
 
     def face_users(self) -> None:
@@ -204,7 +204,8 @@ class ParameterState:
     def _begin_sum(self) -> None:
         """The buffer is about to be used again, so a user who kept the last `.grad` gets a copy of it."""
         self._check_parameter()
-        last, view = weakref.ref(self._view), Gradient(self.grad, self.parameter)
+        last = weakref.ref(self._view)
+        view = Gradient(self.grad, self.parameter)
         view.aliases = self._view.aliases
         self._view = view
         kept = last()

@@ -213,7 +213,8 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]
 
 
 def _write(func: Any, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
-    name, targets = func.overloadpacket.__name__, _stored_among(written)
+    name = func.overloadpacket.__name__
+    targets = _stored_among(written)
     for each in targets:
         each.check_writable(name)
     if name.startswith("_foreach_") and name.endswith("_") and (len(written) > 1 or name in _BY_METHOD):
@@ -278,7 +279,9 @@ class _DecodedView(Stored):
         view = _DecodedView(values)
         base = source.base_tensor if isinstance(source, _DecodedView) else source
         if base is not None and values.dtype == base.dtype and not values.is_neg():
-            view.base_tensor, view._seen, view.aliases = base, base.stamp(), base.aliases
+            view.base_tensor = base
+            view._seen = base.stamp()
+            view.aliases = base.aliases
             if base.aliases is not None:
                 base.aliases[id(view)] = view
         return view
@@ -289,7 +292,8 @@ class _DecodedView(Stored):
     def decoded(self) -> torch.Tensor:
         base = self.base_tensor
         if base is not None and (self._seen is None or self._seen != base.stamp()):
-            self._copy, self._seen = self._part(base.decoded()), base.stamp()
+            self._copy = self._part(base.decoded())
+            self._seen = base.stamp()
         return self._copy
 
     def precise(self) -> torch.Tensor:

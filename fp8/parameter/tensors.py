@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 
 def version_of(weight: torch.Tensor) -> tuple[int, int] | None:
-    """What a quantised copy of a weight is cached under, or None where it cannot be.
+    """Cache key for a quantised copy of a weight, or None if it must not be cached.
 
     Writes through `.data` move no version counter, so the library makes its plain weights `WatchedParameter`s.
     """
@@ -89,7 +89,8 @@ class Weight(Stored):
         return self.decoded() if slot is not None and slot.sharded else self.precise().to(self.dtype)
 
     def precise(self) -> torch.Tensor:
-        slot, kept = slot_of(self), self.unrounded
+        slot = slot_of(self)
+        kept = self.unrounded
         if slot is not None and not slot.sharded:
             return slot.master_values()
         if kept is not None and kept.values is not None:
@@ -119,7 +120,8 @@ class Weight(Stored):
         if isinstance(source, Weight) and source.stored is self.stored:
             return
         source = source.exported() if isinstance(source, Weight) else plain(source)
-        values, slot = source.to(self.device, self.dtype).float().expand(self.shape), slot_of(self)
+        values = source.to(self.device, self.dtype).float().expand(self.shape)
+        slot = slot_of(self)
         if slot is None:
             self._store(values, shown=not loading)
         else:
@@ -142,7 +144,8 @@ class Weight(Stored):
         return None if self.is_inference() else private.tensor_version(self)
 
     def separate(self, others: list[Weight]) -> None:
-        stored, kept = masters.copied(self.stored, self.device), copy.copy(self.unrounded) or Unrounded()
+        stored = masters.copied(self.stored, self.device)
+        kept = copy.copy(self.unrounded) or Unrounded()
         for alias in others:
             alias.__dict__.update(stored=stored, unrounded=kept, fp8_slot=None)
 
@@ -160,7 +163,8 @@ class Weight(Stored):
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         """An embedding lookup, which decodes the chosen rows alone."""
-        stored, flat = self.stored, indices.reshape(-1)
+        stored = self.stored
+        flat = indices.reshape(-1)
         assert stored.scale is not None
         data = stored.data.view(torch.uint8).index_select(0, flat).view(stored.data.dtype)
         shape = (*indices.shape, stored.columns)

@@ -60,14 +60,12 @@ def run(recipes: Iterable[Recipe], device: torch.device) -> list[Result]:
         for product in products_of(recipe):
             trials[product.name] = functools.partial(check_product, product, device)
         if recipe.fp4 != "off":
-            trials[f"FP4 kernels and products, {recipe.fp4}"] = functools.partial(
-                check_fp4, recipe.fp4 == "nvfp4", device
-            )
+            trials[f"FP4 kernels and GEMMs, {recipe.fp4}"] = functools.partial(check_fp4, recipe.fp4 == "nvfp4", device)
     return [_attempt(name, device, trial) for name, trial in trials.items()]
 
 
 def check(recipe: Recipe, device: torch.device) -> None:
-    """Raise `SelfTestError` unless the device passes. A process tests each device and kind of product only once."""
+    """Raise `SelfTestError` unless the device passes. A process tests each device and kind of GEMM only once."""
     tested = Recipe(fp4=recipe.fp4)
     if recipe.multiplies_in_fp8:
         scaling: Any = recipe.scaling_name if recipe.blockwise else "tensorwise"

@@ -14,25 +14,25 @@ from fp8.kernels.cross_entropy import cross_entropy, reference_cross_entropy
 from fp8.kernels.multi_tensor import adamw_alone
 from fp8.qtensor import QTensor
 from fp8.selftest.fp4_cases import FP4_CASES
-from fp8.selftest.harness import Arguments, Case, Operands
+from fp8.selftest.harness import Arguments, Case, CaseOperands
 from fp8.selftest.producer_cases import PRODUCER_CASES
 
 
-def _cast(name: str, arguments: Callable[[Operands], Arguments]) -> Case:
+def _cast(name: str, arguments: Callable[[CaseOperands], Arguments]) -> Case:
     return Case(f"cast {name}", kernels.cast, reference.cast, arguments)
 
 
-def _accumulate(fmt: Format, make: Operands) -> Arguments:
+def _accumulate(fmt: Format, make: CaseOperands) -> Arguments:
     return make.matrix(fmt, passes=2), make.matrix(BF16), Noise(1) if fmt.scaled else None
 
 
-def _reduce(make: Operands) -> Arguments:
+def _reduce(make: CaseOperands) -> Arguments:
     parts = [make.matrix(E4M3).tensors() for _ in range(2)]
     data = torch.stack([data.view(torch.uint8) for data, _ in parts]).view(E4M3.dtype)
     return QTensor(data, torch.stack([scale for _, scale in parts])), make.matrix(E4M3), 0.5
 
 
-def _adamw(weight: Format, master: Format | None, grad: Format, m: Format, v: Format, make: Operands) -> Arguments:
+def _adamw(weight: Format, master: Format | None, grad: Format, m: Format, v: Format, make: CaseOperands) -> Arguments:
     values = make.values(make.rows, make.columns)
     if master is INT8:
         fine = make.counted(QTensor(make.values(make.rows, make.columns).mul_(4).to(torch.int8)), 2)
@@ -55,7 +55,7 @@ def _adamw_each(states: list[AdamState], step: AdamStep, factors: torch.Tensor, 
         adamw_alone(reference.adamw, state, step, factors, key)
 
 
-def _adamw_table(make: Operands) -> Arguments:
+def _adamw_table(make: CaseOperands) -> Arguments:
     """Two matrices that share a launch, and one under a single scale, whose state is read twice."""
     *calls, (weight, *rest) = (_adamw(*_STATES[level], make) for level in ("O2", "O4", "O2"))
     for part in rest[:4]:
@@ -74,7 +74,7 @@ def _multiply_each(targets: list[torch.Tensor], factor: torch.Tensor) -> None:
         reference.multiply(QTensor(target), factor)
 
 
-def _cross_entropy(make: Operands) -> Arguments:
+def _cross_entropy(make: CaseOperands) -> Arguments:
     """The last three columns are padding."""
     words = make.columns - 3
     labels = torch.arange(make.rows, device=make.device) * 7 % words

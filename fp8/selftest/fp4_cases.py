@@ -15,10 +15,10 @@ from fp8.fp4.packed import Packed
 from fp8.fp4.packing import pack_blocks, pack_rows
 from fp8.kernels import Noise
 from fp8.qtensor import QTensor
-from fp8.selftest.harness import Arguments, Case, Operands
+from fp8.selftest.harness import Arguments, Case, CaseOperands
 
 
-def _rows(make: Operands, has_blocks: bool) -> torch.Tensor:
+def _rows(make: CaseOperands, has_blocks: bool) -> torch.Tensor:
     """Packed rows with every code in them, under scales of a size that suits `make`'s values."""
     packed = Packed.allocate(make.rows, make.columns, make.device, has_blocks)
     packed.buffer.copy_(make.values(*packed.buffer.shape).mul_(1000).int() & 255)
@@ -40,24 +40,36 @@ def _estimate(grad: torch.Tensor, weight: QTensor, buffer: torch.Tensor, k: floa
     reference.estimate(grad, weight, Packed(buffer, weight.columns, E2M1), k)
 
 
-def _packing(has_blocks: bool, noise: Noise | None, make: Operands) -> Arguments:
+def _packing(make: CaseOperands, *, has_blocks: bool, noise: Noise | None) -> Arguments:
     return make.matrix(BF16), make.counted(_rows(make, has_blocks)), has_blocks, None, None, noise
 
 
 FP4_CASES = (
-    Case("fp4_pack under row scales", kernels.fp4_pack, _pack, functools.partial(_packing, False, None)),
-    Case("fp4_pack in blocks, stochastically", kernels.fp4_pack, _pack, functools.partial(_packing, True, Noise(3))),
+    Case(
+        "fp4_pack under row scales", kernels.fp4_pack, _pack, functools.partial(_packing, has_blocks=False, noise=None)
+    ),
+    Case(
+        "fp4_pack in blocks, stochastically",
+        kernels.fp4_pack,
+        _pack,
+        functools.partial(_packing, has_blocks=True, noise=Noise(3)),
+    ),
     Case(
         "fp4_unpack",
         kernels.fp4_unpack,
         _unpack,
-        lambda make: (make.counted(_rows(make, True)), True, make.matrix(BF16), False),
+        lambda make: (make.counted(_rows(make, has_blocks=True)), True, make.matrix(BF16), False),
     ),
     Case(
         "fp4_estimate",
         kernels.fp4_estimate,
         _estimate,
-        lambda make: (make.matrix(FP32, passes=2).data, make.matrix(E4M3, Block.SQUARE), _rows(make, False), 5.0),
+        lambda make: (
+            make.matrix(FP32, passes=2).data,
+            make.matrix(E4M3, Block.SQUARE),
+            _rows(make, has_blocks=False),
+            5.0,
+        ),
         exact=False,
     ),
 )
@@ -84,7 +96,7 @@ def check_fp4(has_blocks: bool, device: torch.device) -> str | None:
     for a, transposed in ((packed, False), (square, True)):
         exact = _points(a) @ (points if transposed else points.t())
         if not (points_matmul(a, packed, route, transposed).cpu() - exact).norm() < 1e-2 * exact.norm():
-            return "the product differs from that of the decoded operands"
+            return "the GEMM differs from that of the decoded operands"
     if not has_blocks:
         slopes = torch.ones_like(source)
         fp4_estimate(slopes, QTensor(source), packed.buffer, 5.0)

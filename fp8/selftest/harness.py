@@ -20,16 +20,19 @@ from fp8.recipe import Recipe
 Arguments = tuple[Any, ...]
 
 
-class Operands:
+class CaseOperands:
     """Makes a case's operands, and counts the bytes that the kernel must move for them."""
 
     def __init__(self, rows: int, columns: int, device: torch.device, cast: Callable[..., None]) -> None:
-        self.rows, self.columns, self.device, self._cast = rows, columns, device, cast
+        self.rows = rows
+        self.columns = columns
+        self.device = device
+        self._cast = cast
         self._generator = torch.Generator(device).manual_seed(0)
         self.moved = 0
 
     def values(self, *shape: int) -> torch.Tensor:
-        """Rows differ in size, so that a scale from the wrong block gives a wrong answer."""
+        """Random values. Rows differ in size, so that a scale from the wrong block gives a wrong answer."""
         noise = torch.randn(shape, generator=self._generator, dtype=torch.float32, device=self.device)
         sizes = torch.randint(-3, 3, (*shape[:-1], 1), generator=self._generator, device=self.device)
         return noise.mul_(sizes.float().exp2_())
@@ -52,13 +55,13 @@ class Operands:
 
     @staticmethod
     def as_operand(matrix: QTensor) -> QTensor:
-        """With its tile scales column-major, as a product reads them."""
+        """The matrix with its 1x128 scales column-major, as a GEMM reads them."""
         if matrix.scale is None or matrix.block is not Block.TILE:
             return matrix
         return QTensor(matrix.data, matrix.scale.t().contiguous().t())
 
     def operand(self, fmt: Format, block: Block = Block.TILE, transposed: bool = False) -> QTensor:
-        """An output that a product reads next."""
+        """An output that a GEMM reads next."""
         return self.as_operand(self.matrix(fmt, block, transposed=transposed))
 
     def floats(self, *values: float) -> torch.Tensor:
@@ -72,7 +75,7 @@ class Case:
     name: str
     run: Callable[..., Any]
     reference: Callable[..., Any]
-    arguments: Callable[[Operands], Arguments]
+    arguments: Callable[[CaseOperands], Arguments]
     exact: bool = True
 
 
@@ -81,7 +84,8 @@ SHAPE = 144, 272  # a whole block and a ragged one, or more, in each direction
 WHOLE_SHAPE = 128, 256  # some of a GPU's specialised kernels take whole blocks alone
 # Where sums may go in another order. A last bit can flip a rounding, so one value may be off by a last place of the
 # coarsest format; but flips are rare, so the whole is far closer.
-LAST_PLACE, TOLERANCE = 0.26, 0.015
+LAST_PLACE = 0.26
+TOLERANCE = 0.015
 
 
 def _copied(argument: Any, device: torch.device) -> Any:
@@ -114,7 +118,8 @@ def _difference(actual: torch.Tensor, expected: torch.Tensor, exact: bool) -> st
         return "returned values that are not finite"
     if exact:
         return f"{int((actual != expected).sum())} of {actual.numel()} values differ from the reference"
-    gaps, typical = (actual - expected).abs(), expected.square().mean(-1, keepdim=True).sqrt()
+    gaps = (actual - expected).abs()
+    typical = expected.square().mean(-1, keepdim=True).sqrt()
     if wrong := int((gaps > LAST_PLACE * expected.abs() + TOLERANCE * typical).sum()):
         return f"{wrong} of {actual.numel()} values are far from the reference"
     distance = float(gaps.norm() / expected.norm())
@@ -127,8 +132,8 @@ def check_kernel(case: Case, device: torch.device) -> str | None:
 
 
 def check_kernel_at(shape: tuple[int, int], case: Case, device: torch.device) -> str | None:
-    """Inputs are compared too: a kernel must not write to them."""
-    expected = case.arguments(Operands(*shape, CPU, reference.cast))
+    """Compare a kernel with its reference at one shape. Inputs are compared too: it must not write to them."""
+    expected = case.arguments(CaseOperands(*shape, CPU, reference.cast))
     actual = _copied(expected, device)
     case.run(*actual)
     case.reference(*expected)
@@ -138,7 +143,7 @@ def check_kernel_at(shape: tuple[int, int], case: Case, device: torch.device) ->
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmCase:
     name: str
     left: tuple[Format, Block]
     right: tuple[Format, Block]
@@ -146,7 +151,7 @@ class Product:
     mxfp8: bool = False
 
 
-def products_of(recipe: Recipe) -> list[Product]:
+def products_of(recipe: Recipe) -> list[GemmCase]:
     """The three GEMMs of a linear layer. With block scales, the second operand of each is in 128x128 blocks."""
     if not recipe.multiplies_in_fp8:
         return []
@@ -155,18 +160,19 @@ def products_of(recipe: Recipe) -> list[Product]:
     mxfp8 = recipe.scaling == "mxfp8"
     kind = recipe.scaling_name if recipe.blockwise else "tensorwise"
     return [
-        Product(f"{kind} forward product", (E4M3, tiles), (E4M3, squares), biased=True, mxfp8=mxfp8),
-        Product(f"{kind} input gradient from {grads.name}", (grads, tiles), (E4M3, squares), mxfp8=mxfp8),
-        Product(f"{kind} weight gradient from {grads.name}", (grads, tiles), (E4M3, squares), mxfp8=mxfp8),
+        GemmCase(f"{kind} forward GEMM", (E4M3, tiles), (E4M3, squares), biased=True, mxfp8=mxfp8),
+        GemmCase(f"{kind} input gradient from {grads.name}", (grads, tiles), (E4M3, squares), mxfp8=mxfp8),
+        GemmCase(f"{kind} weight gradient from {grads.name}", (grads, tiles), (E4M3, squares), mxfp8=mxfp8),
     ]
 
 
-def check_product(product: Product, device: torch.device) -> str | None:
-    (rows, inner), columns = SHAPE, 400
-    make = Operands(rows, inner, CPU, reference.cast)
+def check_product(product: GemmCase, device: torch.device) -> str | None:
+    rows, inner = SHAPE
+    columns = 400
+    make = CaseOperands(rows, inner, CPU, reference.cast)
 
     def operand(count: int, fmt: Format, block: Block) -> QTensor:
-        # Each square has its own size too, so that scales read in the wrong order give a wrong answer.
+        # Each block has its own size too, so that scales read in the wrong order give a wrong answer.
         down, across = (torch.arange(length) // 128 for length in (count, inner))
         return make.stored(make.values(count, inner) * 2.0 ** ((2 * down[:, None] + across) % 4), fmt, block)
 

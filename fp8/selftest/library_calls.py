@@ -11,9 +11,10 @@ import torch.nn.functional as F
 
 from fp8.kernels import reference
 from fp8.kernels.gemm import add_product
-from fp8.selftest.harness import CPU, SHAPE, Operands, _difference
+from fp8.selftest.harness import CPU, SHAPE, CaseOperands, _difference
 
-_HEADS, _CHANNELS = 2, 128
+_HEADS = 2
+_CHANNELS = 128
 
 
 def _plain_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -30,7 +31,7 @@ def _both_passes(attend: Callable[..., torch.Tensor], operands: torch.Tensor) ->
 
 def check_attention(device: torch.device) -> str | None:
     """One sequence, laid out as the trainer's are, through the kernel that PyTorch picks for it."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(mode=False), torch.enable_grad():
         generator = torch.Generator().manual_seed(0)
         operands = torch.randn(4, SHAPE[0], 1, _HEADS, _CHANNELS, generator=generator).bfloat16()
         actual = _both_passes(functools.partial(F.scaled_dot_product_attention, is_causal=True), operands.to(device))
@@ -45,8 +46,9 @@ def check_attention(device: torch.device) -> str | None:
 
 def check_added_product(dtype: torch.dtype, device: torch.device) -> str | None:
     """A weight gradient from BF16 operands, added in place to a sum in `dtype`."""
-    (tokens, outputs), inputs = SHAPE, 400
-    make = Operands(tokens, outputs, CPU, reference.cast)
+    tokens, outputs = SHAPE
+    inputs = 400
+    make = CaseOperands(tokens, outputs, CPU, reference.cast)
     dy, x = make.values(tokens, outputs).bfloat16(), make.values(tokens, inputs).bfloat16()
     product = dy.float().t() @ x.float()
     before = product.flip(0).to(dtype)

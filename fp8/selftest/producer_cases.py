@@ -12,21 +12,21 @@ from fp8.formats import BF16, BLOCK_SIZE, E4M3, Block, Format
 from fp8.kernels import Noise, producer_reference, producers
 from fp8.kernels.arguments import Dropout, Norm, Outputs, Rotation
 from fp8.qtensor import QTensor
-from fp8.selftest.harness import Arguments, Case, Operands
+from fp8.selftest.harness import Arguments, Case, CaseOperands
 
 _DROPOUT = Dropout(0.1, Noise(6))
 _GROUP = 3 * BLOCK_SIZE  # a query, a key and a value of 128 channels
 
 
-def _plain(make: Operands, width: int | None = None) -> torch.Tensor:
+def _plain(make: CaseOperands, width: int | None = None) -> torch.Tensor:
     return make.counted(make.values(make.rows, width or make.columns).bfloat16())
 
 
-def _vector(make: Operands, parts: int = 1) -> torch.Tensor:
+def _vector(make: CaseOperands, parts: int = 1) -> torch.Tensor:
     return make.values(parts * make.columns).bfloat16()
 
 
-def _operands(make: Operands, width: int | None = None, summed: bool = False) -> Arguments:
+def _operands(make: CaseOperands, width: int | None = None, summed: bool = False) -> Arguments:
     """Both layouts with column-major scales, and the column sums."""
     width = width or make.columns
     tiles = (make.stored(make.values(*shape), E4M3) for shape in ((make.rows, width), (width, make.rows)))
@@ -38,12 +38,12 @@ def _out(target: QTensor, transposed: QTensor, sums: torch.Tensor | None) -> Out
     return Outputs(target, transposed, sums=sums)
 
 
-def _norm(make: Operands) -> Arguments:
+def _norm(make: CaseOperands) -> Arguments:
     return _vector(make), _vector(make), make.values(make.rows, 2).abs_().add_(0.5)
 
 
 def _as_norm(gain: torch.Tensor, bias: torch.Tensor | None, statistics: torch.Tensor) -> Norm:
-    return Norm(gain, bias, statistics, 1e-5, bias is not None)
+    return Norm(gain, bias, statistics, 1e-5, centred=bias is not None)
 
 
 def _recast(ops: Any, source: QTensor, *out: Any) -> None:
@@ -54,7 +54,7 @@ def _rescale(ops: Any, source: QTensor, bound: torch.Tensor, target: QTensor, tr
     ops.recast(source, Outputs(target, transposed, bound=bound))
 
 
-def _rescaled(make: Operands) -> Arguments:
+def _rescaled(make: CaseOperands) -> Arguments:
     outputs = make.matrix(E4M3, Block.TENSOR), make.matrix(E4M3, Block.TENSOR, transposed=True)
     return make.matrix(E4M3), make.floats(30.0), *outputs
 
@@ -63,19 +63,19 @@ def _guard(ops: Any, source: QTensor, bound: torch.Tensor, guard: torch.Tensor, 
     ops.recast(source, Outputs(out[0], out[1], bound=bound, guard=guard))
 
 
-def _guarded(headroom: float, make: Operands) -> Arguments:
+def _guarded(headroom: float, make: CaseOperands) -> Arguments:
     """A bound that is `headroom` times the amax."""
     source = make.matrix(BF16)
     outputs = make.matrix(E4M3, Block.TENSOR), make.matrix(E4M3, Block.TENSOR, transposed=True)
     return source, headroom * source.data.abs().amax().float(), make.floats(0, 0, 0), *outputs
 
 
-def _activation(kind: str, backward: bool, fmt: Format, make: Operands) -> Arguments:
+def _activation(kind: str, backward: bool, fmt: Format, make: CaseOperands) -> Arguments:
     gated = kind == "swiglu"
     inputs = make.matrix(fmt), make.matrix(fmt) if gated else None, None if gated or fmt.scaled else _vector(make)
     if not backward:
         return kind, inputs, _operands(make)
-    return kind, (*inputs, _plain(make)), _operands(make, (1 + gated) * make.columns, not gated)
+    return kind, (*inputs, _plain(make)), _operands(make, (1 + gated) * make.columns, summed=not gated)
 
 
 def _activate(ops: Any, kind: str, inputs: Arguments, out: Arguments) -> None:
@@ -86,13 +86,13 @@ def _add_norm(ops: Any, x: Any, addend: Any, bias: Any, total: Any, norm: Any, t
     ops.add_norm(x, addend, bias, None, total, _as_norm(*norm), target, saved=saved)
 
 
-def _added(layer_norm: bool, make: Operands) -> Arguments:
+def _added(make: CaseOperands, *, layer_norm: bool) -> Arguments:
     gain, shift, statistics = _norm(make)
     bias, shift, saved = (_vector(make), shift, None) if layer_norm else (None, None, make.matrix(E4M3))
     return _plain(make), _plain(make), bias, _plain(make), (gain, shift, statistics), make.operand(E4M3), saved
 
 
-def _normed(make: Operands) -> Arguments:
+def _normed(make: CaseOperands) -> Arguments:
     return _plain(make), None, None, None, _norm(make), make.operand(E4M3), make.matrix(E4M3)
 
 
@@ -104,19 +104,19 @@ def _norm_backward(ops: Any, grad: Any, source: Any, norm: Any, residual: Any, t
     ops.norm_backward(grad, source, _as_norm(*norm), residual, total, sums, None, out)
 
 
-def _norm_gradient(fmt: Format, make: Operands) -> Arguments:
+def _norm_gradient(fmt: Format, make: CaseOperands) -> Arguments:
     sums = make.counted(make.values(3, max(1, min(256, make.rows // 16)), make.columns))
     return _plain(make), make.matrix(fmt), _norm(make), _plain(make), _plain(make), sums, make.operand(E4M3)
 
 
-def _heads(make: Operands) -> Arguments:
+def _heads(make: CaseOperands) -> Arguments:
     groups = max(1, make.columns // _GROUP)
     heads = [_plain(make, groups * BLOCK_SIZE).view(make.rows, 1, groups, BLOCK_SIZE) for _ in range(3)]
     angles = make.values(make.rows, BLOCK_SIZE // 2)
     return *heads, make.counted(angles.cos()), make.counted(angles.sin())
 
 
-def _packed_width(make: Operands) -> int:
+def _packed_width(make: CaseOperands) -> int:
     return max(1, make.columns // _GROUP) * _GROUP
 
 
@@ -128,8 +128,10 @@ def _rotate_backward(ops: Any, heads: Any, *out: Any) -> None:
     ops.rotate_backward(Rotation(*heads), _out(*out))
 
 
-def _case(name: str, call: Callable[..., None], arguments: Callable[[Operands], Arguments]) -> Case:
-    return Case(name, functools.partial(call, producers), functools.partial(call, producer_reference), arguments, False)
+def _case(name: str, call: Callable[..., None], arguments: Callable[[CaseOperands], Arguments]) -> Case:
+    return Case(
+        name, functools.partial(call, producers), functools.partial(call, producer_reference), arguments, exact=False
+    )
 
 
 PRODUCER_CASES = (
@@ -148,8 +150,8 @@ PRODUCER_CASES = (
         for backward in (False, True)
     ),
     _case("LayerNorm + cast, saving", _add_norm, _normed),
-    _case("add + LayerNorm + cast", _add_norm, functools.partial(_added, True)),
-    _case("add + RMSNorm + cast, saving", _add_norm, functools.partial(_added, False)),
+    _case("add + LayerNorm + cast", _add_norm, functools.partial(_added, layer_norm=True)),
+    _case("add + RMSNorm + cast, saving", _add_norm, functools.partial(_added, layer_norm=False)),
     _case(
         "rebuilt LayerNorm + cast",
         _renormalize,

@@ -22,7 +22,7 @@ def test_a_sound_machine_is_reported_as_json(capsys):
     assert report["software"]["torch"] == torch.__version__ and report["software"]["megatron-core"]
     cpu = report["devices"][0]
     assert cpu["kernels"] == kernels.describe("cpu") and "emulated" in cpu["products"]
-    assert {"blockwise forward product", "tensorwise weight gradient from e5m2", "adamw at O4"} < set(cpu["self_test"])
+    assert {"blockwise forward GEMM", "tensorwise weight gradient from e5m2", "adamw at O4"} < set(cpu["self_test"])
     assert set(cpu["self_test"].values()) == {"passed"} and report["problems"] == []
 
 

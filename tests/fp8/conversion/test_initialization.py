@@ -148,7 +148,7 @@ def test_excluded_modules_keep_their_precision_and_the_description_shows_it():
     assert [isinstance(m.weight, Weight) for m in (model.up, model.down, model.extra)] == [False, True, False]
     assert same(model.up(randn(3, 40)), Tiny().up(randn(3, 40)))
     text = fp8.describe(model)
-    assert "products: the model's dtype (3 layers)" in text and "products: e4m3, blockwise; emulated" in text
+    assert "GEMMs: the model's dtype (3 layers)" in text and "GEMMs: e4m3, blockwise; emulated" in text
     assert "weight e4m3/128x128, gradient e4m3/1x128, master the weight + int8 residual" in text
     assert "kernels: " in text
 

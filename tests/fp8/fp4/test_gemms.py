@@ -253,7 +253,7 @@ def test_each_gpu_takes_its_fastest_exact_route(capability, routes, monkeypatch)
 def test_the_self_test_refuses_a_product_of_zeros(has_blocks, monkeypatch):
     assert check_fp4(has_blocks, CPU) is None
     monkeypatch.setattr(F, "linear", lambda a, b, bias: torch.zeros(len(a), len(b)))
-    assert "product differs" in check_fp4(has_blocks, CPU)
+    assert "GEMM differs" in check_fp4(has_blocks, CPU)
 
 
 @pytest.mark.gpu
