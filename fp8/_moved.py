@@ -192,6 +192,9 @@ NAMES = MappingProxyType(
         "fp8.sources.Source": "fp8.linear.fused_casts:FusedCast",
         "fp8.state_view.ParameterState": "fp8.optimizer.state_view:StateEntry",
         "megatron.fp8lm.parallel.copies.Copies": "megatron.fp8lm.parallel.shared_grads:SharedGradients",
+        "megatron.fp8lm.training.loop.check_remaining": "megatron.fp8lm.training.feed:check_remaining",
+        "megatron.fp8lm.training.loop.open_batches": "megatron.fp8lm.training.feed:open_batches",
+        "megatron.fp8lm.training.loop.samples_needed": "megatron.fp8lm.training.feed:samples_needed",
         "megatron.fp8lm.preprocess.records.expand_paths": "megatron.fp8lm.data.input_files:expand_paths",
     }
 )

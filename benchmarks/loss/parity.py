@@ -29,7 +29,7 @@ def main() -> None:
     flags += " --lr 3e-4"
     worst = {}
     with open_trainer(flags) as trainer:
-        from megatron.fp8lm.training.loop import open_batches
+        from megatron.fp8lm.training.feed import open_batches
 
         with open_batches(trainer, build_datasets(trainer.config, trainer.tokenizer).train) as batches:
             assert batches is not None

@@ -35,6 +35,7 @@ COMMANDS = MappingProxyType(
             "main",
             "compare runs' losses, speed, traffic and health on one HTML page",
         ),
+        "show-step": ("megatron.fp8lm.show_step", "main", "print the documents that a step trains on"),
         "eval": ("megatron.fp8lm.evaluation", "main", "measure perplexity and zero-shot tasks, beside BF16"),
         "generate": ("megatron.fp8lm.inference", "main", "continue a prompt, or answer a message"),
         "import-hf": ("megatron.fp8lm.convert", "import_main", "make a checkpoint from a Hugging Face model"),

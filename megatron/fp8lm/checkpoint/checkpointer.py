@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -52,6 +52,7 @@ class Checkpointer:
         self._pending: _Pending | None = None
         self._saved: int | None = None
         self._failure: str | None = None
+        self.resumed_run: Mapping[str, Any] = {}  # see `Loader.resumed_run`
 
     def __enter__(self) -> Self:
         with self._stack:
@@ -83,6 +84,7 @@ class Checkpointer:
         if loader is None:
             return False
         loader.load(trainer, data_fingerprint)
+        self.resumed_run = loader.resumed_run
         if loader.source.is_save_directory:
             self._saved = trainer.iteration
             for path in self._ranks.first(lambda: self._set_aside(loader.damaged, trainer.iteration)):

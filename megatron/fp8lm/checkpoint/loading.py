@@ -151,6 +151,11 @@ class Loader:
         return not (self.source.options.finetune or self.checkpoint.weights_only)
 
     @property
+    def resumed_run(self) -> Mapping[str, Any]:
+        """The record of the run that goes on. Empty if only weights are loaded, or the checkpoint has no record."""
+        return self.checkpoint.run if self._resumes and not self.checkpoint.is_stock else {}
+
+    @property
     def _with_optimizer(self) -> bool:
         return self._resumes and self.checkpoint.has_optimizer and not self.source.options.no_load_optim
 
@@ -219,12 +224,14 @@ class Loader:
         if not with_optimizer:
             cause = "--no-load-optim" if self.source.options.no_load_optim else "it was saved with --no-save-optim"
             self.say(f"Adam's moments start from zero: {cause}")
-        if checkpoint.run["data"] != data_fingerprint:
+        # A run with phases builds its data only once it knows its iteration, and then compares for itself.
+        other_data = checkpoint.run["data"] != data_fingerprint and not self.config.data.phase_transition_iterations
+        if other_data:
             self.say(
                 f"the training samples or their order differ from the saved run's; continuing at sample "
                 f"{trainer.consumed_samples}, so some may be repeated or missed"
             )
-        if checkpoint.run["data"] != data_fingerprint or checkpoint.config().model != self.config.model:
+        if other_data or checkpoint.config().model != self.config.model:
             trainer.watch.expect_another_level()
 
     def _run_state(self, fresh: dict[str, Any]) -> dict[str, Any]:

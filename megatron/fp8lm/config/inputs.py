@@ -5,15 +5,20 @@ from __future__ import annotations
 import math
 
 from megatron.fp8lm.config.arguments import Arguments
+from megatron.fp8lm.config.blend_files import read_blend, read_blends_per_split
 from megatron.fp8lm.config.schema import DataConfig, TokenizerConfig
 
 _PER_SPLIT = ("train_data_path", "valid_data_path", "test_data_path")
 _TOKENIZER_FILES = ("tokenizer_model", "vocab_file", "merge_file")
+_TIKTOKEN = ("tiktoken_pattern", "tiktoken_num_special_tokens", "tiktoken_special_tokens")
+_PHASES = "phase_transition_iterations"
 _DEFAULT_SPLIT = "969,30,1"
 
 
 def resolve_data(args: Arguments) -> DataConfig:
-    values = args.values_for(DataConfig)
+    _take_blend_files(args)
+    values = args.values_for(DataConfig, phase_transition_iterations=_transitions(args))
+    _check_order_and_validation(args)
     per_split = [key for key in _PER_SPLIT if args[key]]
     args.at_most_one("data_path", "mock_data", *per_split[:1])
     if per_split:
@@ -45,8 +50,47 @@ def resolve_tokenizer(args: Arguments, data: DataConfig) -> TokenizerConfig | No
         args.errors.append(f"{chosen} needs {' and '.join(missing)}")
     for key in _TOKENIZER_FILES:
         args.refuse_without(key in needed, f"another tokenizer: {chosen} does not read it", key)
-    args.ignore_without("vocab_size" in needed, "the tokenizer's own size is used", "vocab_size")
-    return TokenizerConfig(kind, **{key: args[key] for key in needed})
+    optional = ("vocab_size", *_TIKTOKEN) if kind == "TikTokenizer" else ()
+    args.ignore_without("vocab_size" in (*needed, *optional), "the tokenizer's own size is used", "vocab_size")
+    args.ignore_without(kind == "TikTokenizer", "only TikTokenizer reads it", *_TIKTOKEN[:2])
+    args.refuse_without(kind == "TikTokenizer", "TikTokenizer: others take theirs from their files", _TIKTOKEN[2])
+    return TokenizerConfig(kind, **{key: args[key] for key in (*needed, *optional)})
+
+
+def _take_blend_files(args: Arguments) -> None:
+    """Their blends stand in for the flags that name datasets, so a checkpoint's config records the datasets."""
+    readers = {"data_args_path": read_blend, "per_split_data_args_path": read_blends_per_split}
+    if not (named := [key for key in readers if args[key]]):
+        return
+    if rivals := [key for key in (*named[1:], "data_path", "mock_data", *_PER_SPLIT) if args[key]]:
+        args.at_most_one(named[0], *rivals)
+        args.unreadable.update(("data_path", "train_data_path"))
+        return
+    try:
+        args.take(readers[named[0]](args[named[0]]), f"from {args.show(named[0])}")
+    except ValueError as error:
+        args.errors.append(f"{args.show(named[0])}: {error}")
+        args.unreadable.update(("data_path", *_PER_SPLIT))
+
+
+def _transitions(args: Arguments) -> tuple[int, ...]:
+    if args[_PHASES] is None:
+        return ()
+    words = [word.strip() for word in args[_PHASES].split(",")]
+    if not all(word.isdecimal() and len(word) < 19 and int(word) for word in words):
+        args.errors.append(f"{args.show(_PHASES)}: give whole numbers above 0 with commas between, such as 9000,9500")
+        return ()
+    args.refuse_without(args["save"] or not args.readable("save"), "--save: the run stops at each one", _PHASES)
+    return tuple(sorted(set(map(int, words))))
+
+
+def _check_order_and_validation(args: Arguments) -> None:
+    args.ignore_without(args["dataloader_type"] == "cyclic", "no --dataloader-type cyclic", "data_sharding")
+    if args.readable("valid_data_path"):
+        args.refuse_without(args["valid_data_path"], "--valid-data-path, for the sets", "multiple_validation_sets")
+    args.refuse_without(args["multiple_validation_sets"], "--multiple-validation-sets", "validation_set_names")
+    names = args.get("validation_set_names", ())
+    args.refuse_without(len(set(names)) == len(names), "distinct names", "validation_set_names")
 
 
 def _split(args: Arguments) -> str:

@@ -191,6 +191,7 @@ class TrainingConfig:
     divergence_factor: float = 1.5  # a loss above so many times the run's level is bad
     micro_batch_chosen: bool = True  # false while `micro_batch_size` is a placeholder for `planning.micro_batch`
     nvtx_ranges: bool = False
+    iterations_to_skip: tuple[int, ...] = ()  # counted from 1
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,16 @@ class DataConfig:
     reset_position_ids: bool = False
     dataloader_inter_document_masking: bool = False
     chat_template_date: str | None = None  # YYYY-MM-DD; None takes the resumed run's, or else today's
+    # The files that the paths above were read from, if any.
+    data_args_path: str | None = None
+    per_split_data_args_path: str | None = None
+    dataloader_type: Literal["single", "cyclic"] = "single"
+    data_sharding: bool = True  # cyclic only: each data-parallel rank draws from a range of its own
+    train_samples: int | None = None  # as the flag gave it, with any last, partial batch
+    phase_transition_iterations: tuple[int, ...] = ()  # ascending
+    full_validation: bool = False
+    multiple_validation_sets: bool = False
+    validation_set_names: tuple[str, ...] = ()  # empty numbers them from 0
 
     @property
     def masks_documents(self) -> bool:
@@ -241,11 +252,16 @@ class TokenizerConfig:
         "HuggingFaceTokenizer",
         "NullTokenizer",
         "SavedTokenizer",
+        "TikTokenizer",
     ]
     tokenizer_model: str | None = None
     vocab_file: str | None = None
     merge_file: str | None = None
-    vocab_size: int | None = None  # NullTokenizer only
+    vocab_size: int | None = None  # NullTokenizer and TikTokenizer only
+    # TikTokenizer only. None takes Megatron's default.
+    tiktoken_pattern: Literal["v1", "v2"] | None = None
+    tiktoken_num_special_tokens: int | None = None
+    tiktoken_special_tokens: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)

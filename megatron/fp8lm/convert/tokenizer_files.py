@@ -12,6 +12,7 @@ from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
 from megatron.fp8lm.tokenizer.hugging_face import DEFINITION_FILE, EXTRA_TOKENS, NAMED_TOKENS, TEMPLATE_FILE
 from megatron.fp8lm.tokenizer.sentence_piece import MODEL_FILE
+from megatron.fp8lm.tokenizer.tik_token import TikTokenizer
 
 _SPACE = "▁"
 
@@ -28,7 +29,9 @@ def for_transformers(tokenizer: Tokenizer, max_length: int) -> tuple[dict[str, b
     if tokenizer.kind == "null":
         return {}, ids
     files = {name: own[name] for name in (DEFINITION_FILE, MODEL_FILE) if name in own}
-    if DEFINITION_FILE not in files:
+    if isinstance(tokenizer, TikTokenizer):
+        files[DEFINITION_FILE] = tokenizer.hugging_face_definition().encode()
+    elif DEFINITION_FILE not in files:
         files[DEFINITION_FILE] = _from_sentence_piece(own[MODEL_FILE]).encode()
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild the tokenizer its own way

@@ -4,17 +4,22 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.config.schema import DataConfig, RunConfig
+from megatron.fp8lm.data.mapping import check_map_count
+from megatron.fp8lm.data.phases import phase_after, phases
 from megatron.fp8lm.data.token_files import TokenFiles, inspect_token_files
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
 
 SPLIT_NAMES = ("training", "validation", "test")
 _SPLIT_FLAGS = ("--train-data-path", "--valid-data-path", "--test-data-path")
+_MOST_IN_A_BLEND = 32_766  # megatron-core numbers them in 16 bits
+_INSPECTING_THREADS = 8  # which hide a network file system's latency
 
 Blend = tuple[list[str], list[float] | None]  # prefixes and weights, as megatron-core takes them
 
@@ -23,7 +28,7 @@ Blend = tuple[list[str], list[float] | None]  # prefixes and weights, as megatro
 class Sources:
     """Either `blend` and `split`, or `blend_per_split`, or neither for mock data."""
 
-    samples: tuple[int, int, int]  # for training, validation and test; 0 leaves a split unbuilt
+    samples: tuple[int, int | None, int]  # for training, validation and test; 0 builds none, and None one epoch
     blend: Blend | None
     split: str | None
     blend_per_split: list[Blend | None] | None
@@ -35,12 +40,14 @@ def check_data(config: RunConfig, tokenizer: Tokenizer) -> None:
     resolve_sources(config, tokenizer)
 
 
-def resolve_sources(config: RunConfig, tokenizer: Tokenizer) -> Sources:
+def resolve_sources(config: RunConfig, tokenizer: Tokenizer, iteration: int | None = None) -> Sources:
+    """For the phase that follows `iteration` steps. Until that is known, for the shortest phase."""
     data, seq_length = config.data, config.model.seq_length
     if seq_length < 2:
         raise UserError("--seq-length must be at least 2")
     evaluation = config.training.eval_iters * config.training.batches.final
-    samples = (config.training.train_samples, evaluation, evaluation)
+    candidates = phases(config) if iteration is None else [phase_after(config, iteration)]
+    samples = (min(phase.samples for phase in candidates), None if data.full_validation else evaluation, evaluation)
     if data.mock_data:
         return Sources(samples, None, None, None, {})
 
@@ -55,15 +62,23 @@ def resolve_sources(config: RunConfig, tokenizer: Tokenizer) -> Sources:
         if blends[0] is None:
             raise UserError("there is nothing to train on: give --data-path, --train-data-path or --mock-data")
 
+    _check_validation(data, blends[1])
+    spans = [bounds[split : split + 2] if shared else bounds for split in range(3)]
+    used = {
+        split: blend
+        for split, blend in enumerate(blends)
+        if blend and samples[split] != 0 and spans[split][1] > spans[split][0]
+    }
     prefixes = dict.fromkeys(prefix for blend in blends if blend for prefix in blend[0])
-    files = {prefix: inspect_token_files(prefix) for prefix in prefixes}
+    sample_sets = sum(len(blend[0]) for blend in used.values())
+    check_map_count(len(prefixes) * (1 + data.mmap_bin_files) + sample_sets, len(prefixes))
+    with ThreadPoolExecutor(_INSPECTING_THREADS) as pool:
+        files = dict(zip(prefixes, pool.map(inspect_token_files, prefixes), strict=True))
     for found in files.values():
         check_token_ids(*found.probed_ids, tokenizer.vocab_size, found.prefix)
-    for split, blend in enumerate(blends):
-        start, end = bounds[split : split + 2] if shared else bounds
-        if blend and samples[split] and end > start:
-            tokens = [_tokens_between(files[prefix], start, end) for prefix in blend[0]]
-            _check_size(blend, tokens, samples[split], seq_length, SPLIT_NAMES[split], data.split if shared else None)
+    for split, blend in used.items():
+        tokens = [_tokens_between(files[prefix], *spans[split]) for prefix in blend[0]]
+        _check_size(config, split, blend, tokens, samples[split])
     return Sources(samples, shared, data.split if shared else None, None if shared else blends, files)
 
 
@@ -79,6 +94,8 @@ def _parse_blend(words: Sequence[str], flag: str) -> Blend | None:
     if not words:
         return None
     numbers = [_number(word) for word in words]
+    if sum(number is None for number in numbers) > _MOST_IN_A_BLEND:
+        raise UserError(f"{flag}: a blend has at most {_MOST_IN_A_BLEND:,} datasets")
     if all(number is None for number in numbers):
         return [word.strip() for word in words], None
     weights = [number for number in numbers[::2] if number is not None]
@@ -109,16 +126,33 @@ def _tokens_between(files: TokenFiles, start: float, end: float) -> int:
     return files.tokens_before(round(end * files.sequences)) - files.tokens_before(round(start * files.sequences))
 
 
-def _check_size(blend: Blend, tokens: list[int], samples: int, seq_length: int, name: str, split: str | None) -> None:
+def _check_validation(data: DataConfig, blend: Blend | None) -> None:
+    if blend is None or not (data.full_validation or data.multiple_validation_sets):
+        return
+    if blend[1] is not None:
+        flag = "--multiple-validation-sets" if data.multiple_validation_sets else "--full-validation"
+        raise UserError(f"{flag} takes validation datasets without weights: name them in --valid-data-path")
+    if data.validation_set_names and len(data.validation_set_names) != len(blend[0]):
+        raise UserError(f"--validation-set-names has {len(data.validation_set_names)} names for {len(blend[0])} sets")
+
+
+def _check_size(config: RunConfig, split: int, blend: Blend, tokens: list[int], samples: int | None) -> None:
     """megatron-core never returns from an empty split, and gives a short blend without saying so."""
+    data, seq_length = config.data, config.model.seq_length
     prefixes, weights = blend
-    single_pass = weights is None and len(prefixes) > 1
+    name = SPLIT_NAMES[split]
+    is_blended = len(prefixes) > 1 and not (name == "validation" and data.multiple_validation_sets)
+    single_pass = samples is None or (weights is None and is_blended)
     for prefix, count in zip(prefixes, tokens, strict=True):
         if count < (seq_length + 1 if single_pass else 2):
-            fix = f"; --split {split} divides whole documents, so change it or use more of them" if split else ""
-            raise UserError(f"the {name} part of {prefix} has {count} tokens, too few for a sample{fix}")
+            fix = f"; --split {data.split} divides whole documents, so change it or use more of them"
+            raise UserError(
+                f"the {name} part of {prefix} has {count} tokens, too few for a sample{fix if data.data_path else ''}"
+            )
+    if name == "training" and data.dataloader_type == "cyclic":  # which repeats, given a micro-batch for each rank
+        samples = config.training.micro_batch_size * config.parallel.data_parallel_size
     available = sum((count - 1) // seq_length for count in tokens)
-    if single_pass and available < samples:
+    if single_pass and samples is not None and available < samples:
         raise UserError(
             f"the {name} data holds {available:,} samples and the run needs {samples:,}. A blend without weights is "
             "read only once; put a weight before each prefix to let it repeat"

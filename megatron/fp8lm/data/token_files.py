@@ -118,6 +118,13 @@ class TokenFiles:
     probed_ids: tuple[int, int]  # the lowest and highest token in the probes
     stamps: tuple[Stamp, ...] = field(default=(), compare=False)  # of the .idx and the .bin
 
+    def index_arrays(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Views of the bytes of the .idx: sequence lengths, their byte offsets, and each document's first sequence."""
+        boundaries = _HEADER.unpack_from(index.data)[-1]
+        lengths = np.frombuffer(index, np.int32, self.sequences, _HEADER.size)
+        offsets = np.frombuffer(index, np.int64, self.sequences, _HEADER.size + lengths.nbytes)
+        return lengths, offsets, np.frombuffer(index, np.int64, boundaries, _HEADER.size + 12 * self.sequences)
+
     def tokens_before(self, sequence: int) -> int:
         if sequence >= self.sequences:
             return self.tokens

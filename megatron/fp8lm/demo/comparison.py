@@ -12,7 +12,7 @@ from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.data import build_datasets
 from megatron.fp8lm.parallel.topology import join
 from megatron.fp8lm.tokenizer import build_tokenizer
-from megatron.fp8lm.training.loop import open_batches
+from megatron.fp8lm.training.feed import open_batches
 from megatron.fp8lm.training.summary import summarize
 from megatron.fp8lm.training.trainer import Trainer
 

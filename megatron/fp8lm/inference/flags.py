@@ -49,6 +49,7 @@ STOCK_GROUP = (
     (
         *(flag for flag in dict(GROUPS)["model"] if flag.name not in _NOT_ARCHITECTURE.split()),
         *_flags("--tokenizer-type --tokenizer-model --vocab-file --merge-file --vocab-size"),
+        *_flags("--tiktoken-pattern --tiktoken-num-special-tokens --tiktoken-special-tokens"),
     ),
 )
 # What a `RunConfig` must have, and no forward pass reads.

@@ -73,7 +73,10 @@ def straggler_line(stragglers: Stragglers) -> str:
 
 def validation_line(report: ValidationReport) -> str:
     where = f"iteration {report.iteration}" + (f" on {report.label}" if report.label else "")
-    return f" validation loss at {where} | lm loss value: {report.loss:.6E} | lm loss PPL: {report.perplexity:.6E} |"
+    return "\n".join(
+        f" validation{suffix} loss at {where} | lm loss value: {own.loss:.6E} | lm loss PPL: {own.perplexity:.6E} |"
+        for suffix, own in report.by_set().items()
+    )
 
 
 def retries_notice(memory: GpuMemory) -> str:

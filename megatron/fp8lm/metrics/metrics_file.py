@@ -63,7 +63,14 @@ class MetricsFile:
         )
 
     def validation(self, report: ValidationReport) -> None:
-        self._write(iteration=report.iteration, **{"test_loss" if report.on_test_set else "valid_loss": report.loss})
+        losses: dict[str, Any] = {"test_loss" if report.on_test_set else "valid_loss": report.loss}
+        if report.sets:
+            losses["valid_losses"] = {name: loss if math.isfinite(loss) else None for name, loss in report.sets.items()}
+        self._write(iteration=report.iteration, **losses)
+
+    def left_out(self, iteration: int) -> None:
+        """For --iterations-to-skip. It takes the place of any earlier record of that step."""
+        self._write(iteration=iteration, left_out=True)
 
     def pause(self, report: PauseReport) -> None:
         self._write(iteration=report.iteration, **{PAUSES[report.timer]: report.timing.max_ms})

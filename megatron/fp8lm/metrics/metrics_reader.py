@@ -62,7 +62,7 @@ class Metrics:
         went_back = False
         for key, records in kinds.items():
             # A step comes before the validation of its iteration, so repeating it abandons that too.
-            first_dropped = iteration if key in record or "lm_loss" in record else iteration + 1
+            first_dropped = iteration if record.keys() & {key, "lm_loss", "left_out"} else iteration + 1
             while records and records[-1]["iteration"] >= first_dropped:
                 records.pop()
                 went_back |= records is self.steps
@@ -141,6 +141,9 @@ def _checked(record: dict[str, Any], known_places: dict[Any, Any]) -> dict[str, 
         raise ValueError(f"iteration is {json.dumps(record['iteration'])[:40]}, which is not a count")
     checked = {sys.intern(key): value for key, value in record.items()}
     checked.update({key: _number(record[key], key) for key in _NUMBERS if key in record}, iteration=int(iteration))
+    if "valid_losses" in record:
+        sets = _mapping(record["valid_losses"], "valid_losses")
+        checked["valid_losses"] = {name: _number(loss, name) for name, loss in sets.items()}
     links = _mapping(record.get("wire_bytes_by_link") or {}, "wire_bytes_by_link")
     checked["wire_bytes_by_link"] = {sys.intern(link): _number(sent, link) for link, sent in links.items()}
     faults = record.get("non_finite") or []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -121,12 +121,16 @@ class Reporter:
         if self._console is not None:
             self._console.skipped(iteration, origin)
 
-    def validation(self, iteration: int, loss: float, label: str = "") -> None:
+    def left_out(self, iteration: int) -> None:
+        self.message(f"iteration {iteration} is left out, by --iterations-to-skip")
+        self._for_each_file(lambda output: output.left_out(iteration) if isinstance(output, MetricsFile) else None)
+
+    def validation(self, iteration: int, loss: float, label: str = "", sets: Mapping[str, float] | None = None) -> None:
         """`label` is empty during training, and "validation set" or "test set" at its end."""
         consumed = self._consumed_samples
         for _ in range(iteration - self._iteration):
             consumed += self._config.training.batches.size_at(consumed)
-        report = ValidationReport(iteration, consumed, loss, label)
+        report = ValidationReport(iteration, consumed, loss, label, sets or {})
         self._for_each_file(lambda output: output.validation(report))
         if self._console is not None:
             self._console.validation(report)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 TENSORS = ("input", "weight", "output_grad", "weight_grad")
@@ -127,6 +127,11 @@ class ValidationReport:
     consumed_samples: int
     loss: float
     label: str  # empty during training; "validation set" or "test set" at its end
+    sets: Mapping[str, float] = field(default_factory=dict)  # the loss of each of several sets; `loss` is their mean
+
+    def by_set(self) -> dict[str, ValidationReport]:
+        """A report for each set, under the suffix of its name in Megatron's log, and this one under none."""
+        return {**{f"-{name}": replace(self, loss=loss, sets={}) for name, loss in self.sets.items()}, "": self}
 
     @property
     def on_test_set(self) -> bool:

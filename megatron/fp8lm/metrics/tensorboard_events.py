@@ -60,8 +60,11 @@ def timer_scalars(timers: Mapping[str, Timing], options: LoggingConfig) -> dict[
 
 def validation_scalars(report: ValidationReport, options: LoggingConfig) -> dict[str, float]:
     tag = "lm loss test" if report.on_test_set else "lm loss validation"
-    perplexity = {f"{tag} ppl": report.perplexity} if options.log_validation_ppl_to_tensorboard else {}
-    return {tag: report.loss, **perplexity}
+    sets = report.by_set().items()
+    values = {f"{tag}{suffix}": own.loss for suffix, own in sets}
+    if options.log_validation_ppl_to_tensorboard:
+        values |= {f"{tag}{suffix} ppl": own.perplexity for suffix, own in sets}
+    return values
 
 
 class TensorBoardEvents:

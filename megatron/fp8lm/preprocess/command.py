@@ -16,6 +16,7 @@ from megatron.fp8lm.overwriting import refuse_overwriting, tokenizer_inputs
 from megatron.fp8lm.preprocess.encode import Encoder, encode_records
 from megatron.fp8lm.preprocess.input_flags import FaultLog, InputParser, inputs_from_flags, positive_integer
 from megatron.fp8lm.tokenizer import TOKENIZER_TYPES, build_tokenizer
+from megatron.fp8lm.tokenizer.tik_token import PATTERNS
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -47,10 +48,13 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX_KEY_document.bin and .idx")
     add("--tokenizer-type", required=True, choices=TOKENIZER_TYPES, metavar="TYPE", help=", ".join(TOKENIZER_TYPES))
-    add("--tokenizer-model", help="a SentencePiece model; or a tokenizer.json, its directory or its Hub name")
+    add("--tokenizer-model", help="a SentencePiece or tiktoken file; or a tokenizer.json, its directory or Hub name")
     add("--vocab-file", help="GPT-2's vocab.json")
     add("--merge-file", help="GPT-2's merges.txt")
-    add("--vocab-size", type=positive_integer, help="the size of NullTokenizer's vocabulary")
+    add("--vocab-size", type=positive_integer, help="the size of NullTokenizer's or TikTokenizer's vocabulary")
+    add("--tiktoken-pattern", choices=PATTERNS, help="how TikTokenizer cuts words (default: v2)")
+    add("--tiktoken-num-special-tokens", type=positive_integer, metavar="N", help="(default: 1000)")
+    add("--tiktoken-special-tokens", "--tokenizer-special-tokens", nargs="+", metavar="TOKEN", help="the first of them")
     add("--append-eod", action="store_true", help="end each document with the end-of-document token")
     add("--workers", type=positive_integer, default=1, help="tokenising processes (default: 1)")
     return parser

@@ -19,7 +19,7 @@ from megatron.fp8lm.data.records import JsonRecord, read_json_records
 from megatron.fp8lm.data.sources import SPLIT_NAMES
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.sft.conversations import MASK_READING, BadRecord, Conversation, conversation_of
-from megatron.fp8lm.sft.rows import Row, Rows, pack
+from megatron.fp8lm.sft.rows import Row, Rows, SourcedExample, pack
 from megatron.fp8lm.sft.template import ChatTemplate, Example, with_template
 from megatron.fp8lm.sft.template_date import SETTING, TemplateDate
 from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
@@ -127,7 +127,10 @@ class _Reader:
         self._unused.add(record, conversation, unwritten)
         self._dropped += unmade
         fitted = (self._fit(example, record) for example in examples)
-        return hashlib.sha256(repr(conversation).encode()).digest(), [e for e in fitted if e is not None]
+        kept = [SourcedExample(*example) for example in fitted if example is not None]
+        for example in kept:
+            example.path, example.line = record.path, record.line
+        return hashlib.sha256(repr(conversation).encode()).digest(), [*kept]
 
     def _fit(self, example: Example, record: JsonRecord) -> Example | None:
         if len(example.ids) - 1 <= self._length:

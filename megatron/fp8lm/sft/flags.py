@@ -32,7 +32,7 @@ _UNKNOWN_LENGTH = 10**12
 _FILES = Text("FILE")
 DATE = Flag("--chat-template-date", Text("YYYY-MM-DD"), "for a template that writes the date (the run's, or today)")
 _DATA = (
-    Flag("--data-path", _FILES, "files of conversations, or quoted patterns", count="many"),
+    Flag("--data-path", _FILES, "files of conversations, folders or quoted patterns", count="many"),
     Flag("--split", Text("TRAIN,VALID,TEST"), "shares of the examples (98,2,0)"),
     Flag("--train-data-path", _FILES, "in place of --data-path and --split", count="many"),
     Flag("--valid-data-path", _FILES, count="many"),
@@ -44,7 +44,7 @@ _DATA = (
     Flag("--long-examples", Choice(("truncate", "drop", "refuse")), "those over --seq-length (truncate)"),
     Flag("--skip-bad-records", None, "count malformed records and go on"),
     *(FLAGS[f"--{name}"] for name in ("num-workers", "tokenizer-type", "tokenizer-model", "vocab-file", "merge-file")),
-    FLAGS["--vocab-size"],
+    *(flag for name, flag in FLAGS.items() if name.startswith(("--vocab-size", "--tiktoken-"))),
 )
 _REWORDED = (
     Flag("--load", Text("DIR"), "the model to tune; its architecture and tokenizer come with it"),

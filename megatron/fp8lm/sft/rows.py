@@ -5,13 +5,22 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
 
+from megatron.fp8lm.data.order import Piece
 from megatron.fp8lm.sft.template import Example
 
 Row = Sequence[Example]
+
+
+class SourcedExample(Example):
+    """An example that knows the record it was made from."""
+
+    path: str
+    line: int
 
 
 def pack(examples: Sequence[Example], length: int, seed: int) -> list[Row]:
@@ -53,9 +62,16 @@ class Rows:
             return np.arange(len(self._rows))
         return np.random.RandomState([self._seed, epoch]).permutation(len(self._rows))
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+    def _row(self, index: int) -> Row:
         epoch, place = divmod(index, len(self._rows))
-        row = self._rows[self._order(epoch)[place]] if self._epochs is None or epoch < self._epochs else ()
+        return self._rows[self._order(epoch)[place]] if self._epochs is None or epoch < self._epochs else ()
+
+    def pieces(self, index: int) -> list[Piece]:
+        examples = cast(Sequence[SourcedExample], self._row(index))
+        return [Piece(example.path, f"line {example.line}", 0, example.ids) for example in examples]
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        row = self._row(index)
         tokens, labels, positions = np.zeros((3, self._length), dtype=np.int64)
         mask, start = np.zeros(self._length, dtype=np.float32), 0
         for ids, learned in row:

@@ -15,6 +15,7 @@ from megatron.fp8lm.tokenizer.hugging_face import (
 )
 from megatron.fp8lm.tokenizer.null import NullTokenizer
 from megatron.fp8lm.tokenizer.sentence_piece import MODEL_FILE, SentencePieceTokenizer
+from megatron.fp8lm.tokenizer.tik_token import RANKS_FILE, TikTokenizer, load_tiktoken
 
 # The settings each type needs. It takes no others, except a vocab_size that agrees with its files.
 _SETTINGS = {
@@ -23,10 +24,13 @@ _SETTINGS = {
     "GPTSentencePieceTokenizer": ("tokenizer_model",),
     "Llama2Tokenizer": ("tokenizer_model",),
     "HuggingFaceTokenizer": ("tokenizer_model",),
+    "TikTokenizer": ("tokenizer_model",),
     "NullTokenizer": ("vocab_size",),
     "SavedTokenizer": ("tokenizer_model",),
 }
 TOKENIZER_TYPES = tuple(_SETTINGS)
+# Optional, also as attributes of `TokenizerSettings`.
+_TIKTOKEN_SETTINGS = ("tiktoken_pattern", "tiktoken_num_special_tokens", "tiktoken_special_tokens")
 
 
 class TokenizerSettings(Protocol):
@@ -55,6 +59,9 @@ def build_tokenizer(config: TokenizerSettings) -> Tokenizer:
             tokenizer = load_gpt2(str(config.vocab_file), str(config.merge_file))
         case "HuggingFaceTokenizer":
             tokenizer = load_hugging_face(model)
+        case "TikTokenizer":
+            pattern, special_count, named = (getattr(config, name, None) for name in _TIKTOKEN_SETTINGS)
+            tokenizer = load_tiktoken(model, pattern, config.vocab_size, special_count, named)
         case "SavedTokenizer":
             tokenizer = _load_saved(Path(model))
         case _:
@@ -84,6 +91,8 @@ def _of_kind(manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Tokeniz
             return NullTokenizer(manifest["vocab_size"])
         case SentencePieceTokenizer.kind:
             return SentencePieceTokenizer(files[MODEL_FILE], MODEL_FILE)
+        case TikTokenizer.kind:
+            return TikTokenizer.from_saved(parse_json_object(files[RANKS_FILE], RANKS_FILE))
         case HuggingFaceTokenizer.kind:
             definition = parse_json_object(files[DEFINITION_FILE], DEFINITION_FILE)
             return HuggingFaceTokenizer(definition, manifest["eod"], DEFINITION_FILE)
@@ -93,7 +102,7 @@ def _of_kind(manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Tokeniz
 def _load_saved(folder: Path) -> Tokenizer:
     if not (folder / MANIFEST).is_file():
         raise UserError(f"{folder} holds no saved tokenizer: name the tokenizer/ folder inside an iter_NNNNNNN")
-    paths = (folder / name for name in (MANIFEST, MODEL_FILE, DEFINITION_FILE))
+    paths = (folder / name for name in (MANIFEST, MODEL_FILE, DEFINITION_FILE, RANKS_FILE))
     return tokenizer_from_files({path.name: read_tokenizer_file(path) for path in paths if path.is_file()})
 
 
@@ -101,9 +110,10 @@ def _check_settings(config: TokenizerSettings) -> None:
     name = config.tokenizer_type
     if name not in _SETTINGS:
         raise UserError(f"--tokenizer-type must be one of {', '.join(TOKENIZER_TYPES)}, not {name}")
-    for setting in ("tokenizer_model", "vocab_file", "merge_file", "vocab_size"):
+    foreign = () if name == "TikTokenizer" else _TIKTOKEN_SETTINGS
+    for setting in ("tokenizer_model", "vocab_file", "merge_file", "vocab_size", *foreign):
         flag = "--" + setting.replace("_", "-")
-        given, needed = getattr(config, setting) is not None, setting in _SETTINGS[name]
+        given, needed = getattr(config, setting, None) is not None, setting in _SETTINGS[name]
         if needed and not given:
             raise UserError(f"--tokenizer-type {name} needs {flag}")
         if given and not needed and setting != "vocab_size":

@@ -18,7 +18,7 @@ from megatron.fp8lm.checkpoint.loading import Loader, choose_source
 from megatron.fp8lm.checkpoint.ranks import OneRank
 from megatron.fp8lm.config.schema import ParallelConfig, PrecisionConfig, RunConfig
 from megatron.fp8lm.data import Batch, Datasets
-from megatron.fp8lm.data.builder import build_splits
+from megatron.fp8lm.data.datasets import local_datasets
 from megatron.fp8lm.data.loader import Samples
 from megatron.fp8lm.data.sources import resolve_sources
 from megatron.fp8lm.errors import UserError
@@ -28,8 +28,9 @@ from megatron.fp8lm.metrics.reporter import check_writable
 from megatron.fp8lm.model.build import declare_model
 from megatron.fp8lm.parallel.topology import pretend
 from megatron.fp8lm.tokenizer import Tokenizer
+from megatron.fp8lm.training.feed import check_phase, check_remaining, samples_needed
 from megatron.fp8lm.training.inputs import finds_documents
-from megatron.fp8lm.training.loop import check_remaining, divergence_error, samples_needed
+from megatron.fp8lm.training.loop import divergence_error
 from megatron.fp8lm.training.summary import summarize
 from megatron.fp8lm.training.trainer import Trainer
 
@@ -86,6 +87,8 @@ def _rehearse_loading(config: RunConfig, tokenizer: Tokenizer, reporter: Reporte
     if not source.candidates:
         if config.checkpoint.load is not None:
             reporter.message(f"{config.checkpoint.load} holds no checkpoint: would start from random weights")
+        if config.data.phase_transition_iterations:
+            resolve_sources(config, tokenizer, 0)
         return
     loader = Loader(source, config, tokenizer, OneRank(), reporter.message)
     shapes = _whole_shapes(config, tokenizer)
@@ -93,8 +96,11 @@ def _rehearse_loading(config: RunConfig, tokenizer: Tokenizer, reporter: Reporte
         loader.rehearse(trainer, shapes)
     if trainer.watch.verdict is not None:
         raise divergence_error(trainer.watch.verdict, "Roll back with --ckpt-step")
+    if config.data.phase_transition_iterations:
+        check_phase(trainer, loader.resumed_run)
+        resolve_sources(config, tokenizer, trainer.iteration)
     if train is None and samples_needed(trainer) > config.training.train_samples:  # else spare the slow indexing
-        train = build_splits(config, resolve_sources(config, tokenizer), tokenizer)[0]
+        train = local_datasets(config, tokenizer, trainer.iteration, trainer.consumed_samples).train
     check_remaining(trainer, train, reporter)
 
 

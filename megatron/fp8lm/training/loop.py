@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Iterator
 from dataclasses import asdict
 
+from fp8._moved import forwarding
 from megatron.fp8lm.checkpoint import Checkpointer
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.config.schema import RunConfig, TrainingConfig
-from megatron.fp8lm.data import Batch, Datasets, batches, build_datasets
-from megatron.fp8lm.data.loader import Samples
-from megatron.fp8lm.errors import Diverged, UserError
+from megatron.fp8lm.data import Datasets, build_datasets
+from megatron.fp8lm.errors import Diverged
 from megatron.fp8lm.metrics import Reporter
 from megatron.fp8lm.parallel.topology import check_agreement, join
 from megatron.fp8lm.stopping import StopConditions
 from megatron.fp8lm.tokenizer import Tokenizer
+from megatron.fp8lm.training import feed
 from megatron.fp8lm.training.interval import Interval
 from megatron.fp8lm.training.process import (
     Profiler,
@@ -30,26 +29,7 @@ from megatron.fp8lm.training.summary import summarize
 from megatron.fp8lm.training.trainer import Trainer, resolve_recipe
 
 MOST_SKIPPED_IN_A_ROW = TrainingConfig.divergence_patience  # unless --divergence-patience says otherwise
-
-
-@contextlib.contextmanager
-def open_batches(trainer: Trainer, samples: Samples | None, start: int = 0) -> Iterator[Iterator[Batch] | None]:
-    """This rank's micro-batches from sample `start` on; None on a stage that needs none."""
-    if samples is None or not trainer.reads_data:
-        yield None
-        return
-    config, topology = trainer.config, trainer.topology
-    stream = batches(
-        samples,
-        consumed_samples=start,
-        micro_batch_size=config.training.micro_batch_size,
-        dp_rank=topology.dp_rank,
-        dp_size=topology.dp_size,
-        num_workers=config.data.num_workers,
-        pin_memory=topology.device.type == "cuda",
-    )
-    with contextlib.closing(stream):
-        yield stream
+__getattr__ = forwarding(__name__)
 
 
 def run(config: RunConfig, tokenizer: Tokenizer, stop: StopConditions, datasets: Datasets | None = None) -> None:
@@ -63,38 +43,25 @@ def run(config: RunConfig, tokenizer: Tokenizer, stop: StopConditions, datasets:
         recipe, _ = resolve_recipe(config, topology.device)
         check_agreement(asdict(recipe), topology.control, "have different GPUs")
         check_devices(recipe, topology)
-        datasets = datasets or build_datasets(config, tokenizer)
-        check_agreement({"fingerprint": datasets.fingerprint}, topology.control, "see different training data")
+        if datasets is None and not config.data.phase_transition_iterations:  # a phase is known only after loading
+            datasets = build_datasets(config, tokenizer)
+        fingerprint = "" if datasets is None else datasets.fingerprint
+        check_agreement({"fingerprint": fingerprint}, topology.control, "see different training data")
         trainer = Trainer(config, tokenizer, topology)
         reporter.message(summarize(trainer))
-        if not (checkpoints.will_load and checkpoints.load(trainer, datasets.fingerprint)):
+        if not (checkpoints.will_load and checkpoints.load(trainer, fingerprint)):
             trainer.initialize()
         reporter.resume_at(trainer.iteration, trainer.consumed_samples, trainer.last_iteration)
         _end_if_diverged(trainer, reporter, checkpoints)
-        check_remaining(trainer, datasets.train, reporter)
+        if datasets is None:
+            feed.check_phase(trainer, checkpoints.resumed_run)
+            datasets = build_datasets(config, tokenizer, trainer.iteration, trainer.consumed_samples)
+            feed.enter_phase(trainer, datasets, checkpoints.resumed_run, reporter)
+        feed.check_remaining(trainer, datasets.train, reporter)
         if train(trainer, datasets, reporter, checkpoints, stop):
-            _validate(trainer, datasets.valid, reporter, "validation set")
-            _validate(trainer, datasets.test, reporter, "test set")
+            feed.validate(trainer, datasets, reporter, "validation set")
+            feed.evaluate_test_set(trainer, datasets, reporter)
         trainer.optimizer.finish_weights()
-
-
-def samples_needed(trainer: Trainer) -> int:
-    """The length of the training data that the rest of the run reads."""
-    steps, consumed = max(0, trainer.last_iteration - trainer.iteration), trainer.consumed_samples
-    return consumed + trainer.config.training.batches.after(consumed).samples_after(steps)
-
-
-def check_remaining(trainer: Trainer, train: Samples | None, reporter: Reporter) -> None:
-    """The data was sized for this command's batches, and a checkpoint may have consumed it in larger ones."""
-    steps, consumed = trainer.last_iteration - trainer.iteration, trainer.consumed_samples
-    if steps <= 0:
-        reporter.message(f"nothing is left to train: the checkpoint is at iteration {trainer.iteration}")
-        return
-    if train is not None and (needed := samples_needed(trainer)) > len(train):
-        raise UserError(
-            f"the checkpoint has consumed {consumed} samples, so {steps} more steps need {needed}, and these flags "
-            f"make {len(train)}: keep its --global-batch-size, or give the length with --train-samples"
-        )
 
 
 def train(
@@ -104,33 +71,44 @@ def train(
     config, topology, training = trainer.config, trainer.topology, trainer.config.training
     interval, saving, end = Interval(trainer, reporter), config.checkpoint, trainer.last_iteration
     unsaved = False  # whether any step was applied since the last save
+    latest: range | None = None  # the samples of the last step that was run
+    left_out = frozenset(training.iterations_to_skip)
     with (
-        open_batches(trainer, datasets.train, trainer.consumed_samples) as stream,
+        contextlib.closing(feed.TrainingFeed(trainer, datasets.train)) as data,
         Profiler(config, topology.rank, topology.device) as profiler,
     ):
         while trainer.iteration < end:
             profiler.before_step(trainer.iteration)
-            interval.results.append(result := trainer.train_step(stream))
-            iteration = trainer.iteration
-            unsaved = unsaved or not result.skipped
+            iteration = trainer.iteration + 1
+            report_now = iteration + 1 in left_out  # so that a report covers consecutive steps
+            if iteration in left_out:
+                data.leave_out_step()
+                reporter.left_out(iteration)
+            else:
+                interval.results.append(result := trainer.train_step(data.stream))
+                latest = range(trainer.consumed_samples - result.samples, trainer.consumed_samples)
+                unsaved = unsaved or not result.skipped
+                report_now = report_now or result.health is not None
+                if result.origin is not None:
+                    reporter.skipped(iteration, result.origin)
             reporter.advance(iteration)
-            if result.origin is not None:
-                reporter.skipped(iteration, result.origin)
             reason = stop.agree(iteration, topology.control)
+            if iteration in config.data.phase_transition_iterations:
+                reason = "--phase-transition-iterations. Start the next phase with its own data"
             last = reason is not None or iteration == end or trainer.watch.verdict is not None
-            if last or iteration % config.logging.log_interval == 0 or result.health is not None:
+            if interval.results and (last or report_now or iteration % config.logging.log_interval == 0):
                 reporter.step(interval.report())
             # Saving the same weights again would only push older checkpoints, the way back, out of those kept.
             due = unsaved and saving.save_interval is not None and iteration % saving.save_interval == 0
             if last or (due and saving.save is not None):
                 with interval.paused("save-checkpoint" if saving.save else None), stop.saving():
-                    _judge_and_save(trainer, datasets, checkpoints, result.samples, last=last)
+                    _judge_and_save(trainer, datasets, checkpoints, latest, last=last)
                 unsaved = False
                 _end_if_diverged(trainer, reporter, checkpoints)
             validating = iteration % training.eval_interval == 0 and iteration < end and not stop.is_urgent
             if validating:
-                with interval.paused("evaluate" if training.eval_iters else None):
-                    _validate(trainer, datasets.valid, reporter)
+                with interval.paused("evaluate" if training.eval_iters or config.data.full_validation else None):
+                    feed.validate(trainer, datasets, reporter)
             checkpoints.poll()
             collect_garbage(training, iteration, validating)
             if reason is not None and iteration < end:
@@ -141,25 +119,17 @@ def train(
     return True
 
 
-def _read_again(trainer: Trainer, data: Samples | None, start: int, samples: int) -> list[Batch] | None:
-    """This rank's part of a global batch, or None if it cannot be read: data that has gone must not cost a save."""
-    count = samples // (trainer.config.training.micro_batch_size * trainer.topology.dp_size)
-    with contextlib.suppress(OSError, UserError), open_batches(trainer, data, start) as stream:
-        return list(itertools.islice(stream or (), count))
-    return None
-
-
 def _judge_and_save(
-    trainer: Trainer, datasets: Datasets, checkpoints: Checkpointer, samples: int, *, last: bool
+    trainer: Trainer, datasets: Datasets, checkpoints: Checkpointer, latest: range | None, *, last: bool
 ) -> None:
-    """Save with a word on the weights' health. For that, a known batch of so many `samples` is run through them."""
+    """Save with a word on the weights' health. For that, a known batch as large as the `latest` is run through them."""
     watch, saves = trainer.watch, trainer.config.checkpoint.save is not None
-    if watch.is_on and watch.verdict is None and (saves or not watch.is_healthy):
-        latest = trainer.consumed_samples - samples
-        start = latest if watch.ordinary_batch is None else min(watch.ordinary_batch, latest)
-        held = _read_again(trainer, datasets.train, start, samples)
+    if latest is not None and watch.is_on and watch.verdict is None and (saves or not watch.is_healthy):
+        ordinary = watch.ordinary_batch
+        start = ordinary if ordinary is not None and datasets.first_sample <= ordinary < latest.start else latest.start
+        held = feed.read_again(trainer, datasets.train, start, len(latest))
         if Ranks(trainer.topology.control).all(held is not None):
-            watch.observe_weights(trainer.batch_loss(iter(held) if held else None, samples))
+            watch.observe_weights(trainer.batch_loss(iter(held) if held else None, len(latest)))
     if last:
         watch.conclude(finished=trainer.iteration >= trainer.last_iteration)
     checkpoints.save(trainer, datasets.fingerprint)
@@ -179,9 +149,3 @@ def _end_if_diverged(trainer: Trainer, reporter: Reporter, checkpoints: Checkpoi
     if (verdict := trainer.watch.verdict) is not None:
         reporter.message(f"stopping after iteration {trainer.iteration}: the run has diverged")
         raise divergence_error(verdict, checkpoints.rollback_advice(trainer.iteration))
-
-
-def _validate(trainer: Trainer, samples: Samples | None, reporter: Reporter, label: str = "") -> None:
-    if samples is not None and trainer.config.training.eval_iters:
-        with open_batches(trainer, samples) as stream:
-            reporter.validation(trainer.iteration, trainer.evaluate(stream), label)

@@ -1,6 +1,10 @@
 """Small token files and the runs that read them."""
 
+from types import SimpleNamespace
+
 import numpy as np
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
 from megatron.fp8lm.config import parse
 from megatron.fp8lm.data.token_files import TokenFileWriter, token_dtype
@@ -18,11 +22,12 @@ def write_tokens(prefix, *, documents=60, vocab_size=100, seed=0):
     return str(prefix)
 
 
-def run(*flags, train_iters=10, eval_iters=2, vocab_size=100, seed=7):
+def run(*flags, train_iters=10, eval_iters=2, vocab_size=100, seed=7, train_samples=None):
     """A config and its tokenizer. The global batch is 4."""
+    length = f"--train-samples {train_samples}" if train_samples else f"--train-iters {train_iters}"
     fixed = f"""--num-layers 1 --hidden-size 16 --num-attention-heads 2 --seq-length {SEQ_LENGTH} --lr 1e-3
         --max-position-embeddings {SEQ_LENGTH} --micro-batch-size 2 --global-batch-size 4 --seed {seed}
-        --train-iters {train_iters} --eval-iters {eval_iters}
+        {length} --eval-iters {eval_iters}
         --tokenizer-type NullTokenizer --vocab-size {vocab_size}"""
     config = parse([*fixed.split(), *map(str, flags)], 1)
     return config, build_tokenizer(config.tokenizer)
@@ -30,3 +35,17 @@ def run(*flags, train_iters=10, eval_iters=2, vocab_size=100, seed=7):
 
 def contents(dataset, count):
     return [dataset[index]["tokens"].tolist() for index in range(count)]
+
+
+def megatrons(kind, sizes, cache, **source):
+    config = GPTDatasetConfig(
+        random_seed=7,
+        sequence_length=SEQ_LENGTH,
+        path_to_cache=str(cache),
+        tokenizer=SimpleNamespace(vocab_size=100, eod=99, unique_identifiers="null"),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+        **source,
+    )
+    return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()

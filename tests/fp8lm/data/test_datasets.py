@@ -4,21 +4,19 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.datasets.gpt_dataset import GPTDataset, MockGPTDataset
 from megatron.core.datasets.utils import get_blend_from_list
 
 from megatron.fp8lm.data import build_datasets
 from megatron.fp8lm.data.builder import build_splits
 from megatron.fp8lm.data.sources import resolve_sources
 from megatron.fp8lm.errors import UserError
-from tests.fp8lm.data.samples import SEQ_LENGTH, contents, run, write_tokens
+from tests.fp8lm.data.samples import contents, megatrons, run, write_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -40,20 +38,6 @@ def code(tmp_path):
 
 def build(*paths, flags=(), **settings):
     return build_datasets(*run("--data-path", *paths, "--split", "8,1,1", *flags, **settings))
-
-
-def megatrons(kind, sizes, cache, **source):
-    config = GPTDatasetConfig(
-        random_seed=7,
-        sequence_length=SEQ_LENGTH,
-        path_to_cache=str(cache),
-        tokenizer=SimpleNamespace(vocab_size=100, eod=99, unique_identifiers="null"),
-        reset_position_ids=False,
-        reset_attention_mask=False,
-        eod_mask_loss=False,
-        **source,
-    )
-    return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
 
 
 def assert_same_samples(ours, theirs, sizes):
@@ -135,7 +119,7 @@ def test_the_fingerprint_changes_exactly_when_the_order_does(tmp_path, web, code
 
 def test_the_cache_is_reused_but_not_for_new_data_at_the_same_path(tmp_path, web, code):
     def stamps():
-        return {path: path.stat().st_ino for path in Path(web, "cache").rglob("*.npy")}
+        return {path: path.stat().st_ino for path in Path(web, "cache").rglob("*.indices")}
 
     build(web)
     before = stamps()
@@ -167,7 +151,8 @@ def test_a_damaged_cache_is_rebuilt_and_never_unpickled(tmp_path, web, code, dam
         if damage == "pickle":
             np.array([marker]).dump(path)
         elif damage == "object array":
-            np.save(path, np.array([marker]), allow_pickle=True)
+            with path.open("wb") as file:
+                np.save(file, np.array([marker]), allow_pickle=True)
         elif damage != "missing":
             path.write_bytes(content[:-4] if damage == "truncated" else b"")
     assert contents(build(1, web, 1, code, flags=flags).train, 40) == expected

@@ -80,7 +80,7 @@ HINTS = (
         --no-manual-gc-eval --eval-empty-cuda-cache --disable-pad-vocab-size --no-pad-vocab-size --disable-pin-memory
         --no-pin-memory --disable-persistent-workers --no-persistent-workers --no-create-attention-mask-in-dataloader
         --num-dataset-builder-threads= --dataloader-defer-npy-index-mmap --dataloader-fast-cache-load
-        --per-dataset-sequences-path= --object-storage-cache-path= --s3-cache-path= --tiktoken-pattern= --disable-msc
+        --per-dataset-sequences-path= --object-storage-cache-path= --s3-cache-path= --disable-msc
         --enable-msc --exit-signal-handler-for-dataloader --exit-signal-handler-for-training
         """),
     # How checkpoints are written and read.

@@ -21,6 +21,8 @@ RENAMED = MappingProxyType(
         "--encoder-num-layers": "--num-layers",
         "--encoder-seq-length": "--seq-length",
         "--local_rank": "--local-rank",
+        "--disable-data-sharding": "--no-data-sharding",
+        "--tokenizer-special-tokens": "--tiktoken-special-tokens",
         "--layernorm-epsilon": "--norm-epsilon",
         "--persistent-save-interval": "--save-interval",
         "--override-opt_param-scheduler": "--override-opt-param-scheduler",

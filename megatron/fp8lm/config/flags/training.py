@@ -18,6 +18,7 @@ TRAINING = (
     Flag("--step-batch-size-schedule", Text("TOKENS:SIZE"), 'such as "0:768 250B:1536"', count="many"),
     Flag("--train-iters", SIZE, "the length of the run; this or --train-samples is required"),
     Flag("--train-samples", SIZE),
+    Flag("--iterations-to-skip", SIZE, "pass over these steps' data without training on it", count="many"),
     Flag("--eval-iters", Integer(-1), "batches in a validation; 0 for none (100)"),
     Flag("--eval-interval", SIZE, "(1000)"),
     Flag("--calculate-per-token-loss", None, "average over the batch's tokens, not over micro-batches"),

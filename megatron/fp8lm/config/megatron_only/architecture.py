@@ -121,14 +121,7 @@ FEATURES = (
         """,
     ),
     Feature("added sentinel tokens to the vocabulary", "--vocab-extra-ids=0"),
-    Feature(
-        "changed the tokenizer's special tokens or its class", "--tokenizer-special-tokens=... --tokenizer-metadata="
-    ),
-    Feature(
-        "read a tiktoken vocabulary",
-        "--tokenizer-type:TikTokenizer",
-        options="--tiktoken-num-special-tokens= --tiktoken-special-tokens=...",
-    ),
+    Feature("changed the tokenizer's class", "--tokenizer-metadata="),
     Feature(
         "trained an encoder and a decoder, as in T5",
         """

@@ -37,7 +37,9 @@ FEATURES = (
     ),
     Feature("stretched the schedules beyond --train-iters", "--max-steps=", instead="use --lr-decay-iters"),
     Feature("frozen every weight", "--freeze-all-layers"),
-    Feature("left out the updates of chosen steps", "--iterations-to-skip=... --result-rejected-tracker-filename="),
+    Feature(
+        "left out the steps that a file lists, as --iterations-to-skip does", "--result-rejected-tracker-filename="
+    ),
     Feature(
         "distilled from a teacher's stored logits, or stored them",
         "--logits-save-dir= --logits-load-dir=",
@@ -77,13 +79,6 @@ FEATURES = (
         "--batch-invariant-mode",
         options="--batch-invariant-backend= --batch-invariant-collective= --batch-invariant-peer-tp-size=",
     ),
-    Feature("changed the blend at given iterations", "--phase-transition-iterations="),
-    Feature("read the blend from a file", "--data-args-path= --per-split-data-args-path="),
-    Feature(
-        "reshuffled the samples in each epoch",
-        "--dataloader-type:cyclic",
-        options="--no-data-sharding --disable-data-sharding",
-    ),
     Feature("taken batches from the calling script", "--dataloader-type:external --train-full-dataset"),
     Feature(
         "stopped attention, or restarted positions, at the end of each document",
@@ -113,8 +108,6 @@ FEATURES = (
         "changed which tokens count as padding or end a document",
         "--allow-ambiguous-pad-tokens --null-tokenizer-eod-id= --null-tokenizer-pad-id=-1",
     ),
-    Feature("validated on whole datasets", "--full-validation"),
-    Feature("validated on each dataset separately", "--multiple-validation-sets", options="--validation-set-names=..."),
     Feature(
         "validated on batches of another size",
         "--eval-global-batch-size=",

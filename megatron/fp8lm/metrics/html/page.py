@@ -32,6 +32,10 @@ def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
     def gaps(gap: Callable[[Run, Run], Curve]) -> dict[int, Curve]:
         return {number: gap(run, baseline) for number, run in enumerate(runs) if run is not baseline}
 
+    by_set: dict[str, dict[int, Curve]] = {}
+    for number, run in enumerate(runs):
+        for name, curve in run.validation_sets().items():
+            by_set.setdefault(name, {})[number] = curve
     peak = max((np.nan_to_num(y).max() for _, y in logged("peak_memory_bytes").values()), default=0)
     unit, unit_name = units.byte_unit(peak)
     sections = {
@@ -40,6 +44,7 @@ def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
             chart.draw("Training loss above the baseline", "%", gaps(training_gap), end, is_gap=True),
             chart.draw("Validation loss", "", each(Run.validation), end),
             chart.draw("Validation loss above the baseline", "%", gaps(validation_gap), end, is_gap=True),
+            *(chart.draw(f"Validation loss on set {name}", "", curves, end) for name, curves in by_set.items()),
             chart.draw("Gradient norm", "", logged("grad_norm"), end, with_zero=True),
             chart.draw("Learning rate", "", logged("learning_rate"), end, with_zero=True),
             chart.draw("Weight norm", "", measured("params_norm"), end),

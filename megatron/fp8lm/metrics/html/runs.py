@@ -58,6 +58,14 @@ class Run:
     def validation(self) -> Curve:
         return self._positions(self.metrics.validations), column(self.metrics.validations, "valid_loss")
 
+    def validation_sets(self) -> dict[str, Curve]:
+        """Each set of --multiple-validation-sets, by name."""
+        records: dict[str, list[dict[str, Any]]] = {}
+        for record in self.metrics.validations:
+            for name, loss in record.get("valid_losses", {}).items():
+                records.setdefault(name, []).append({"iteration": record["iteration"], "loss": loss})
+        return {name: (self._positions(own), column(own, "loss")) for name, own in records.items()}
+
 
 def _edges(x: Values) -> Values:
     """A logged loss is the mean since the record before. The first is taken to cover as much as the second."""
