@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
@@ -38,6 +39,7 @@ def build_splits(config: RunConfig, sources: Sources, tokenizer: Tokenizer) -> l
     dataset_config = _DatasetConfig(
         open_files=OpenFiles(sources.files, mmap_bin_files=config.data.mmap_bin_files),
         caches_small_indices=len(sources.files) < _MANY_DATASETS,
+        with_positions=config.data.dataloader_inter_document_masking,
         multiple_validation_sets=config.data.multiple_validation_sets,
         random_seed=config.training.seed,
         sequence_length=config.model.seq_length,
@@ -65,6 +67,7 @@ def build_splits(config: RunConfig, sources: Sources, tokenizer: Tokenizer) -> l
 class _DatasetConfig(GPTDatasetConfig):
     open_files: OpenFiles | None = None
     caches_small_indices: bool = True
+    with_positions: bool = False  # of each token in its document
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +103,8 @@ class SampleSet(GPTDataset):
         self._check_files()  # before, as reading a mapped file that was cut short kills the process
         try:
             sample = super().__getitem__(index)
+            if self.config.with_positions:
+                sample["positions"] = self._positions(index)
         finally:
             self._check_files()
         # On a GPU, an id beyond the embedding is a device assertion that names nothing; within its padding, silence.
@@ -107,6 +112,15 @@ class SampleSet(GPTDataset):
         lowest, highest = min(int(tokens.min()), last), max(int(tokens.max()), last)
         check_token_ids(lowest, highest, self.config.tokenizer.vocab_size, self.dataset_path)
         return sample
+
+    def _positions(self, index: int) -> torch.Tensor:
+        """Each token's position in its part of a document, by the lengths in the .idx file."""
+        row, length = self.shuffle_index[index], self.config.sequence_length
+        (first, offset), (last, _) = self.sample_index[row : row + 2]
+        ends = np.cumsum(self.dataset.sequence_lengths[self.document_index[first:last]], dtype=np.int64) - offset
+        starts = np.zeros(length, dtype=np.int64)
+        starts[ends[ends < length]] = ends[ends < length]
+        return torch.from_numpy(np.arange(length) - np.maximum.accumulate(starts))
 
     def pieces(self, index: int) -> list[Piece]:
         """The documents of a sample, with the last label. Its ids are not checked, since they may be the fault."""

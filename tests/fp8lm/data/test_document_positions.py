@@ -5,6 +5,7 @@ import torch
 from megatron.fp8lm.data.builder import build_splits
 from megatron.fp8lm.data.sources import resolve_sources
 from megatron.fp8lm.data.token_files import TokenFileWriter, token_dtype
+from megatron.fp8lm.model.packing import positions_in_documents
 from tests.fp8lm.data.samples import run
 
 
@@ -30,8 +31,6 @@ def test_documents_are_found_by_the_index_file_without_any_end_token(tmp_path, b
 
 
 def test_mock_documents_end_with_their_end_token():
-    from megatron.fp8lm.model.packing import positions_in_documents
-
     samples = training_set("--mock-data", "--vocab-size", 5000, "--seq-length", 4096, "--max-position-embeddings", 4096)
     found = [samples[index] for index in range(8)]
     expected = positions_in_documents(torch.stack([sample["tokens"] for sample in found]), 4999)
