@@ -74,7 +74,7 @@ class Recipe:
     fp4_stochastic_rounding: bool = True
 
     # The link between context-parallel ranks: attention's inputs, its output, and their gradients.
-    context_link: Link = "native"
+    context_link: LinkFormat = "native"
 
     def __post_init__(self) -> None:
         for name, allowed in choices().items():
