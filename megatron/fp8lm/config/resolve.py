@@ -157,7 +157,7 @@ def _resolve_logging(args: Arguments) -> LoggingConfig:
     args.ignore_without(charts, "no --tensorboard-dir", "log_timers_to_tensorboard")
     args.ignore_without(args["log_straggler"], "no --log-straggler", "straggler_minmax_count")
     if args["transformer_impl"] == "transformer_engine":  # whose attention and collectives cannot be observed
-        args.refuse_without(None, "--transformer-impl local", "log_straggler")
+        args.refuse_without(None, "--transformer-impl local", "log_straggler", "log_max_attention_logit")
     every = args.get("log_interval", LoggingConfig.log_interval)
     health_interval = args.get("health_interval", -(-LoggingConfig.health_interval // every) * every)
     return LoggingConfig(**args.values_for(LoggingConfig, health_interval=health_interval))

@@ -306,6 +306,7 @@ class LoggingConfig:
     log_straggler: bool = False
     straggler_minmax_count: int = 1
     log_params_norm: bool = False
+    log_max_attention_logit: bool = False
 
 
 @dataclass(frozen=True)

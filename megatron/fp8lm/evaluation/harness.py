@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -22,7 +23,7 @@ from megatron.fp8lm.errors import UserError, first_line
 from megatron.fp8lm.evaluation import task_files
 from megatron.fp8lm.evaluation.table import Results
 from megatron.fp8lm.inference.model import SavedModel
-from megatron.fp8lm.inference.sampling import Sampling, generate
+from megatron.fp8lm.inference.sampling import NO_CACHE, Sampling, generate
 from megatron.fp8lm.inference.scoring import score, start_token, windows
 
 _BOTH = ("hellaswag", "lambada_openai", "boolq", "piqa", "arc_easy", "arc_challenge", "openbookqa")
@@ -65,6 +66,8 @@ class _Model(TemplateLM):
         return [sum(next(scores).log_likelihood for _ in parts) for parts in documents]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
+        if not self._model.can_cache and self._model.topology.rank == 0:
+            print(f"note: {NO_CACHE}", file=sys.stderr)
         return [self._answer(seed, *request.args) for seed, request in enumerate(requests)]
 
     def _answer(self, seed: int, context: str, options: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from fp8.parameter.state import ParameterState
 from fp8.probes import Role
 from fp8.qtensor import QTensor
 from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.health.attention_logits import LogitSurvey
 from megatron.fp8lm.health.meters import GradientMeter, LayerMeter
 from megatron.fp8lm.health.origin import Marks, OriginFinder, Phase
 from megatron.fp8lm.health.rounding import RoundingSurvey
@@ -53,7 +54,7 @@ class _GradientProbe:
         if self.meter is not None:
             self.meter.leaving(total)
         if self.mark is not None:
-            values = total.tensors()[-1]  # a tile's scale is NaN if any of its values is not finite
+            values = total.tensors()[-1]  # a block's scale is NaN if any of its values is not finite
             if values.dtype is torch.float32:
                 torch.sum(values, (0, 1), out=self.mark)
             else:
@@ -63,12 +64,10 @@ class _GradientProbe:
 class Monitor:
     def __init__(self, config: RunConfig, model: Model, optimizer: AdamW, topology: Topology) -> None:
         options = config.logging
-        self._interval, self._model, self._optimizer, self._topology = (
-            options.health_interval,
-            model,
-            optimizer,
-            topology,
-        )
+        self._options = options
+        self._interval = options.health_interval
+        self._model, self._optimizer, self._topology = model, optimizer, topology
+        self._logits: LogitSurvey | None = None
         self._layers = {name: _LayerProbe() for name in model.products()}
         self._gradients: dict[ParameterState, _GradientProbe] = {
             entry.slot: _GradientProbe() for entry in model.entries
@@ -121,6 +120,23 @@ class Monitor:
             if not chunk.pre_process and received.requires_grad and torch.is_grad_enabled():
                 received.register_hook(functools.partial(_raise_mark, backward))
         return output
+
+    @contextlib.contextmanager
+    def watching_logits(self, iteration: int, *, is_last: bool) -> Iterator[None]:
+        """Around the step that completes this iteration. Only one that is due to be logged pays for it."""
+        options = self._options
+        due = is_last or any(every and iteration % every == 0 for every in (options.log_interval, self._interval))
+        self._logits = LogitSurvey(self._model) if due and options.log_max_attention_logit else None
+        try:
+            yield
+        finally:
+            if self._logits is not None:
+                self._logits.stop()
+
+    def largest_logits(self) -> dict[str, float] | None:
+        """Collective. By layer, if the last step was watched."""
+        survey, self._logits = self._logits, None
+        return None if survey is None else survey.finish()
 
     @contextlib.contextmanager
     def observing(self, iteration: int) -> Iterator[None]:

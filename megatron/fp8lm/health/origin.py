@@ -1,6 +1,6 @@
 """Which tensor went non-finite first, and on which rank.
 
-A NaN or an infinity anywhere in a row of a product's operand reaches every element of that row of the result. So one
+A NaN or an infinity anywhere in a row of a GEMM's operand reaches every element of that row of the result. So one
 column of each result is enough to watch, and it is read before ranks add their results and share the fault. A step
 only raises marks on the device; they are fetched if it is skipped.
 

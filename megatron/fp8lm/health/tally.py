@@ -62,7 +62,7 @@ def sample_stride(rows: int, columns: int, elements: int) -> int:
 
 
 def sample(matrix: QTensor, stride: int) -> torch.Tensor:
-    """Every `stride`-th row of a plain or tiled matrix, as new FP32 values."""
+    """Every `stride`-th row of a matrix that is plain or in 1x128 blocks, as new FP32 values."""
     scale = matrix.scale
     if scale is not None and matrix.block is Block.TILE:
         scale = scale[::stride]

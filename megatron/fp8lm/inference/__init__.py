@@ -27,6 +27,7 @@ _OWN = (
     Flag("--top-k", SIZE, "sample among this many tokens (all)"),
     Flag("--top-p", Real(1, with_zero=False, with_high=True), "sample among the likeliest that add up to this (1)"),
     Flag("--seed", FLAGS["--seed"].kind, "of the sampling (1234)"),
+    Flag("--no-kv-cache", None, "read the whole context again for each token", sets=("kv_cache", False)),
 )
 GENERATE = Command(
     "generate", "Print what a model writes, alone or under torchrun.", (("text", _OWN), *RUNNING_GROUPS, STOCK_GROUP)
@@ -74,16 +75,19 @@ def _generate(args: Arguments, config: RunConfig, tokenizer: Tokenizer, prompt: 
         raise UserError(f"the prompt has {len(prompt):,} tokens, and --seq-length is {config.model.seq_length}")
     import_core()
     from megatron.fp8lm.inference.model import SavedModel, open_checkpoint
-    from megatron.fp8lm.inference.sampling import Sampling, generate
+    from megatron.fp8lm.inference.sampling import NO_CACHE, Sampling, generate
     from megatron.fp8lm.parallel.topology import join
 
     with join(config) as topology:
         checkpoint, notices = open_checkpoint(config, tokenizer, topology)
         model = SavedModel(checkpoint, config, tokenizer, topology)
+        sampling = Sampling(**args.values_for(Sampling))
+        if sampling.kv_cache and not model.can_cache:
+            notices.append(NO_CACHE)
         if topology.rank == 0:
             print(f"{checkpoint.directory}: {model.describe()}", *config.notices, *notices, sep="\n", file=sys.stderr)
             _show("" if args["chat"] else args.get("prompt", ""))
-        for piece in generate(model, prompt, Sampling(**args.values_for(Sampling)), stops | tokenizer.stop_tokens()):
+        for piece in generate(model, prompt, sampling, stops | tokenizer.stop_tokens()):
             if topology.rank == 0:
                 _show(piece)
         if topology.rank == 0:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from megatron.fp8lm.checkpoint.compatibility import check_settings, check_weight
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.checkpoint.state import local_values
 from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.inference.kv_cache import PROBE_LENGTH, KVCache, suits_cache
 from megatron.fp8lm.model.build import Outline, channel_over, declare_model
 from megatron.fp8lm.model.head import CHUNK_LOGITS
 from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS
@@ -88,20 +90,37 @@ class SavedModel:
     def describe(self) -> str:
         recipe, dtype = self.recipe, self.config.precision.dtype
         layers = (module for module in self._chunk.decoder.modules() if hasattr(module, "product"))
-        products = " or ".join(sorted({describe_product(layer.product, self.topology.device) for layer in layers}))
-        text = (
-            f"activations {dtype}, weights {recipe.weight}, embeddings {recipe.embedding_weight}, products {products}"
-        )
+        gemms = " or ".join(sorted({describe_product(layer.product, self.topology.device) for layer in layers}))
+        text = f"activations {dtype}, weights {recipe.weight}, embeddings {recipe.embedding_weight}, GEMMs {gemms}"
         notes = "".join(f"\nnote: {notice}" for notice in self.notices)
         return text.replace("native", dtype).replace("the model's dtype", dtype) + notes
 
+    @cached_property
+    def can_cache(self) -> bool:
+        """Collective. A user's own layer is tried out, as it may mix tokens in a way that the cache does not hold."""
+        model, context = self.config.model, self._outline.context
+        if model.spec is None:
+            return True
+        if model.seq_length < PROBE_LENGTH:
+            return False
+        return Ranks(self.topology.control).all(
+            suits_cache(self._chunk, model.hidden_size, context.dtype, context.device)
+        )
+
+    def new_cache(self) -> KVCache:
+        return KVCache(self._chunk)
+
     @torch.no_grad()
-    def hidden(self, tokens: torch.Tensor) -> torch.Tensor | None:
-        """[batch, sequence] ids to [batch, sequence, hidden] on the last pipeline stage, and to None on the others."""
+    def hidden(self, tokens: torch.Tensor, cache: KVCache | None = None) -> torch.Tensor | None:
+        """[batch, sequence] ids to [batch, sequence, hidden] on the last pipeline stage, and to None on the others.
+
+        With a `cache`, the tokens follow those that it has seen, and are added to it.
+        """
         if not self._chunk.pre_process:
             shape = tokens.shape[1], tokens.shape[0], self.config.model.hidden_size
             self._chunk.set_input_tensor(self._stages.take_over(shape))
-        hidden = self._chunk(tokens.to(self.topology.device))
+        with contextlib.nullcontext() if cache is None else cache.extending(tokens.shape[1]):
+            hidden = self._chunk(tokens.to(self.topology.device))
         if self._chunk.post_process:
             return hidden.transpose(0, 1)
         self._stages.pass_on(hidden)

@@ -83,6 +83,7 @@ class CoreAttention(nn.Module):
         self.context = context
         self.window = context.window
         self.scale = context.model.softmax_scale
+        self.watch_logits: Callable[..., None] | None = None  # during a step that measures them
 
     def extra_repr(self) -> str:
         return "" if self.window is None else f"window={self.window}"
@@ -90,8 +91,12 @@ class CoreAttention(nn.Module):
     def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing | None) -> torch.Tensor:
         backend = self.context.model.attention_backend
         dropout = self.context.model.attention_dropout if self.training else 0.0
+        shard = self.context.context_parallel
+        if self.watch_logits is not None:
+            spans = shard.spans if isinstance(shard, AllGather) else None
+            self.watch_logits(q, k, spans=spans, packing=packing, window=self.window, scale=self.scale)
         with self.context.own_randomness(wanted=dropout > 0):
-            if isinstance(shard := self.context.context_parallel, AllGather):
+            if isinstance(shard, AllGather):
                 return attend_spans(
                     q, k, v, shard.spans, dropout, backend, packing, window=self.window, scale=self.scale
                 )

@@ -214,7 +214,7 @@ def _check_same_flags(config: RunConfig, control: Any) -> None:
     values = config.to_dict()
     masks = "eod_mask_loss", "reset_attention_mask", "reset_position_ids", "dataloader_inter_document_masking"
     shared = {"log_interval": config.logging.log_interval, **{name: values["data"][name] for name in masks}}
-    measured = "health_interval", "check_for_nan_in_loss_and_grad", "log_params_norm"
+    measured = "health_interval", "check_for_nan_in_loss_and_grad", "log_params_norm", "log_max_attention_logit"
     shared.update({name: values["logging"][name] for name in (*measured, "timing_log_level", "log_straggler")})
     for part in ("model", "parallel", "precision", "optimizer", "schedule", "training", "checkpoint"):
         shared.update(values[part])

@@ -117,6 +117,8 @@ class Interval:
         figures: dict[str, Mapping[str, float]] = {}
         if trainer.config.logging.log_params_norm or last.health is not None:
             figures.update(layer_norms(trainer.model, trainer.topology, last.grad_norm))
+        if last.attention_logits:
+            figures["max_attention_logit"] = last.attention_logits
         return figures
 
     def report(self) -> StepReport:

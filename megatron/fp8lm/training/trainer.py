@@ -46,6 +46,7 @@ class StepResult:
     health: Health | None = None  # every --health-interval steps
     origin: Origin | None = None  # of a skipped step's fault
     iteration: int = 0  # that it completed
+    attention_logits: dict[str, float] | None = None  # the largest in each layer, if they were measured
 
 
 def resolve_recipe(config: RunConfig, device: hardware.Target) -> tuple[Recipe, list[str]]:
@@ -210,7 +211,13 @@ class Trainer:
     def train_step(self, batches: Iterator[Batch] | None) -> StepResult:
         """One step. If a gradient is not finite on any rank, all skip it: only the data moves on."""
         samples = self.config.training.batches.size_at(self.consumed_samples)
-        with self._monitor.observing(self.iteration + 1), self.timers.step(self.iteration):
+        monitor = self._monitor
+        number = self.iteration + 1
+        with (
+            monitor.observing(number),
+            monitor.watching_logits(number, is_last=number == self.last_iteration),
+            self.timers.step(self.iteration),
+        ):
             launched = self.launch_step(batches, samples)
         loss, grad_norm = launched.tolist()  # the step's one wait for the device
         self.timers.read()
@@ -222,7 +229,8 @@ class Trainer:
         self.iteration += 1
         self.watch.observe_step(self.iteration, self.consumed_samples, loss, skipped=skipped, hopeless=hopeless)
         self.consumed_samples += samples
-        return StepResult(loss, grad_norm, skipped, samples, hopeless, *self._monitor.findings(skipped), self.iteration)
+        health, origin = monitor.findings(skipped)
+        return StepResult(loss, grad_norm, skipped, samples, hopeless, health, origin, number, monitor.largest_logits())
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch] | None) -> float:

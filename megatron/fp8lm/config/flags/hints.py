@@ -100,7 +100,7 @@ HINTS = (
     # Logs, timers, profiles and telemetry.
     *listed("""
         --log-batch-size-to-tensorboard --log-device-memory-used --log-energy --log-learning-rate-to-tensorboard
-        --log-max-attention-logit --log-memory-interval= --log-memory-to-tensorboard --log-num-zeros-in-grad
+        --log-memory-interval= --log-memory-to-tensorboard --log-num-zeros-in-grad
         --log-progress --log-world-size-to-tensorboard
         --no-log-learnig-rate-to-tensorboard --no-log-loss-scale-to-tensorboard --disable-log-loss-scale-to-tensorboard
         --logging-level= --tensorboard-queue-size= --tensor-metrics=...

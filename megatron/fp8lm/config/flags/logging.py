@@ -19,6 +19,7 @@ LOGGING = (
         sets=("check_for_nan_in_loss_and_grad", False),
     ),
     Flag("--log-params-norm", None, "log the weights' norm, and each layer's weight and gradient norms"),
+    Flag("--log-max-attention-logit", None, "measure it, by layer, in each logged step"),
     Flag("--timing-log-level", Integer(0, 2), "1 times a step's phases and saves; 2 also its passes and links (0)"),
     Flag("--timing-log-option", Choice(("max", "minmax", "all")), "which ranks' times are shown (minmax)"),
     Flag("--log-timers-to-tensorboard", None, "and to Weights & Biases"),
