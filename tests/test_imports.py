@@ -57,7 +57,7 @@ def downward(package):
     return {module: {other for other in others if (module, other) not in UPWARD} for module, others in inside.items()}
 
 
-@pytest.mark.parametrize("package", ["fp8"])
+@pytest.mark.parametrize("package", ["fp8", "megatron.fp8lm"])
 def test_there_is_no_cycle(package):
     graphlib.TopologicalSorter(downward(package)).prepare()
 

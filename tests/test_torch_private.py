@@ -66,7 +66,7 @@ def test_the_search_finds_each_way_to_use_one(source):
 
 
 def test_no_other_file_uses_one():
-    paths = {*ROOT.glob("fp8/**/*.py")} - {Path(private.__file__)}
+    paths = {*ROOT.glob("fp8/**/*.py"), *ROOT.glob("megatron/fp8lm/**/*.py")} - {Path(private.__file__)}
     found = {str(path.relative_to(ROOT)): names for path in paths if (names := private_names(path.read_text()))}
     assert not found, f"bind these in fp8/_torch_private.py: {found}"
 

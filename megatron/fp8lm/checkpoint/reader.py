@@ -10,7 +10,7 @@ import torch
 
 from fp8 import kernels
 from fp8.formats import BLOCK_SIZE, Block
-from fp8.parameter.state import second_moment
+from fp8.parameter.moments import second_moment
 from fp8.qtensor import QTensor
 from megatron.fp8lm.checkpoint.manifest import (
     Manifest,

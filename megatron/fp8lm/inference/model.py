@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from fp8.conversion.summary import describe_product
-from fp8.parameter.state import Storage, empty_parameter
-from fp8.parameter.tensors import Weight
+from fp8.parameter.state import Storage
+from fp8.parameter.tensors import Weight, empty_parameter
 from fp8.qtensor import QTensor
 from fp8.quantization import store
 from megatron.fp8lm.checkpoint import Checkpoint, checkpoints_in

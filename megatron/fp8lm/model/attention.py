@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fp8 import _torch_private as private
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.model.packing import Packing
 from megatron.fp8lm.model.rope_scaling import rope_frequencies, rope_magnitude
@@ -71,7 +72,7 @@ class _CpuFlash(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mask: torch.Tensor | None, scale: float | None, *qkv: torch.Tensor) -> torch.Tensor:
         ctx.options = {"is_causal": mask is None, "attn_mask": mask, "scale": scale}
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        flash = private.cpu_flash_attention
         out, lse = flash(*(x.float() for x in qkv), 0.0, **ctx.options)
         out = out.permute(2, 0, 1, 3).to(qkv[0].dtype, memory_format=torch.contiguous_format).permute(1, 2, 0, 3)
         ctx.save_for_backward(*qkv, out, lse)
@@ -80,7 +81,7 @@ class _CpuFlash(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         wide = (x.float() for x in (grad, *ctx.saved_tensors))
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        flash = private.cpu_flash_attention_backward
         return None, None, *flash(*wide, 0.0, **ctx.options)
 
 
@@ -206,7 +207,7 @@ def flash_attention(*arguments: Any, dropout: float, window: int | None, scale: 
     are [tokens, heads, channels], or [batch, sequence, heads, channels] where the bounds are None.
     """
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    return torch.ops.aten._flash_attention_forward(*arguments, dropout, True, False, scale=scale, **sides)[0]
+    return private.flash_attention_forward(*arguments, dropout, True, False, scale=scale, **sides)[0]
 
 
 def attend_packed(

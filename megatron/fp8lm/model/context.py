@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 
+from fp8 import _torch_private as private
 from fp8.distributed.channel import Channel
 from fp8.kernels.arguments import Dropout, Noise
 from fp8.linear.function import Split
@@ -20,7 +21,7 @@ from megatron.fp8lm.parallel.context_parallel import ContextParallel
 
 
 def _draw() -> int:
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with private.unset_fake_temporarily():
         return int(torch.randint(1 << 31, (), device="cpu"))
 
 
@@ -71,7 +72,7 @@ class Context:
             return
         cuda = self.device.type == "cuda"
         generator = torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        with private.unset_fake_temporarily():
             seed, state = _draw(), generator.get_state()
         generator.manual_seed(seed + self.channel.link.rank)
         try:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from fp8._torch_private import unset_fake_temporarily
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from megatron.core.parallel_state import RankGenerator
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from fp8 import _torch_private as private
 from fp8.distributed.link import Link, Meter
 from megatron.fp8lm.config.schema import ParallelConfig, RunConfig
 from megatron.fp8lm.environment import gpu_index
@@ -138,7 +139,7 @@ def join(config: RunConfig) -> Iterator[Topology]:
             yield topology
     except BaseException as error:
         if owned and backend == "nccl" and dist.is_initialized():
-            dist.distributed_c10d._abort_process_group()  # an orderly end would wait for ranks that may be gone
+            private.abort_process_group()  # an orderly end would wait for ranks that may be gone
         if isinstance(error, RuntimeError) and (failure := gloo_setup_failure(error)):
             raise SystemExit(f"fp8lm: error: rank {rank} {failure}. The backend said: {error}") from None
         if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST):
@@ -157,10 +158,8 @@ def join(config: RunConfig) -> Iterator[Topology]:
 @contextlib.contextmanager
 def pretend(parallel: ParallelConfig, rank: int, device: torch.device) -> Iterator[Topology]:
     """One rank of a job of any size, alone, on PyTorch's fake backend: collectives return at once."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
     with mock.patch.dict(dist.Backend.backend_capability, fake=sorted({"cpu", "meta", device.type})):
-        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=parallel.world_size)
+        dist.init_process_group("fake", store=private.fake_store(), rank=rank, world_size=parallel.world_size)
         try:
             with _arranged(parallel, device, None) as topology:
                 yield topology

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fp8 import _torch_private as private
+from fp8._torch_private import FakeTensor, TorchDispatchMode
 from megatron.fp8lm.planning.cluster import Cluster
 from megatron.fp8lm.planning.cost import Demand, Launch, reference_seconds
 from megatron.fp8lm.planning.roofline import demand_of
@@ -142,7 +142,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:
-        key = storage._cdata
+        key = private.storage_identity(storage)
         if key not in self._storages:
             size, stream = storage.nbytes(), self._stream
             self._storages[key] = weakref.ref(storage, functools.partial(self._release, key, size, stream))

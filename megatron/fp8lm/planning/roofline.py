@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves
 
+from fp8 import _torch_private as private
+from fp8._torch_private import tree_leaves
 from fp8.gpus import Gpu
 from fp8.kernels.instructions import issue_slots
 from megatron.fp8lm.planning.cluster import Cluster
@@ -94,13 +95,17 @@ def demand_of(
         moved = _bytes(taken)
     elif name in _UPDATING:
         written = [
-            value for value, argument in zip(args, operator._schema.arguments, strict=False) if argument.is_write
+            value
+            for value, argument in zip(args, private.operator_schema(operator).arguments, strict=False)
+            if argument.is_write
         ]
         moved = _bytes(taken) + _bytes([leaf for leaf in tree_leaves(written) if leaf is not None])
     else:
         moved = _bytes(taken) + _bytes(made)
     memory = moved / (gpu.memory_gb_per_s * 1e9)
-    arguments = {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)}
+    arguments = {
+        argument.name: value for argument, value in zip(private.operator_schema(operator).arguments, args, strict=False)
+    }
     if name in _PRODUCTS:
         return Launch(name, memory, *_gemm(name, arguments, gpu))
     if name.startswith("_scaled_dot_product"):

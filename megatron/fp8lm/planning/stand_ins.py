@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from fp8 import _torch_private as private
 from fp8.distributed.link import Link, Pending, Stages
 from megatron.fp8lm.planning.cost import Collective, Launch, Transfer
 from megatron.fp8lm.planning.recorder import Recorder
@@ -30,9 +31,9 @@ def cuda_operators() -> Iterator[None]:
         if options.get("attn_mask") is not None:
             return unfused(q, k, v, **options)
         if q.dtype != torch.float32 and (backends.flash_sdp_enabled() or backends.cudnn_sdp_enabled()):
-            return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, True)[0]
+            return private.cuda_flash_attention(q, k, v, dropout, True)[0]
         if backends.mem_efficient_sdp_enabled() and k.shape == q.shape:
-            return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True, dropout, True)[0]
+            return private.cuda_efficient_attention(q, k, v, None, True, dropout, True)[0]
         return unfused(q, k, v, **options)
 
     fused = mock.patch.multiple(

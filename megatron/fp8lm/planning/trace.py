@@ -15,14 +15,15 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from fp8._torch_private import FakeTensorMode
 from fp8.formats import Block
 from fp8.fp4.gemms import Fp4Product
 from fp8.fp4.matmul import Route
 from fp8.optimizer.sharding import place
-from fp8.optimizer.state_dict import stored_parts
-from fp8.parameter.state import ParameterState, empty_parameter
+from fp8.parameter.restore import stored_parts
+from fp8.parameter.state import ParameterState
+from fp8.parameter.tensors import empty_parameter
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.model.parameters import Entry
 from megatron.fp8lm.parallel.topology import Topology, pretend

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
+from fp8._torch_private import FakeTensorMode, unset_fake_temporarily
 from fp8.recipe import Recipe
 from megatron.fp8lm.checkpoint.directory import check_save_directory, check_unlocked
 from megatron.fp8lm.checkpoint.loading import Loader, choose_source

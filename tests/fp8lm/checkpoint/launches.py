@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8.optimizer.state_dict import stored_parts
-from fp8.parameter.state import second_moment
+from fp8.parameter.moments import second_moment
+from fp8.parameter.restore import stored_parts
 from megatron.fp8lm.checkpoint import Checkpointer
 from megatron.fp8lm.errors import UserError
 from tests import workers

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fp8.optimizer.state_dict import stored_parts
+from fp8.parameter.restore import stored_parts
 from megatron.fp8lm.cli import main
 from tests import workers
 from tests.training_runs import PP, SP, TINY, TP, ZERO, batches_for, trainer_for

@@ -11,8 +11,9 @@ import pickle
 from collections.abc import Mapping
 
 import torch
-from torch.distributed.checkpoint import filesystem, metadata
+from torch.distributed.checkpoint import metadata
 
+from fp8 import _torch_private as private
 from megatron.fp8lm.checkpoint.shards import Chunk, StoredTensor
 
 
@@ -30,11 +31,11 @@ def torch_dist_files(
         properties = metadata.TensorProperties(dtype=tensor.dtype)
         described[key] = metadata.TensorStorageMetadata(properties, torch.Size(tensor.shape), boxes)
         for position, chunk in enumerate(tensor.chunks):
-            place = filesystem._StorageInfo(chunk.file, chunk.start, chunk.length)
+            place = private.storage_info(chunk.file, chunk.start, chunk.length)
             places[metadata.MetadataIndex(key, chunk.offsets, position)] = place
     for key, chunk in (objects or {}).items():
         described[key] = metadata.BytesStorageMetadata()
-        places[metadata.MetadataIndex(key)] = filesystem._StorageInfo(chunk.file, chunk.start, chunk.length)
+        places[metadata.MetadataIndex(key)] = private.storage_info(chunk.file, chunk.start, chunk.length)
     common = io.BytesIO()
     torch.save({"iteration": iteration, **(shared or {})}, common)
     return {
