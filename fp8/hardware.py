@@ -18,7 +18,7 @@ Target = torch.device | Gpu
 
 @functools.cache
 def cpu_multiplies_bf16() -> bool:
-    """Whether this CPU has BF16 dot products. Without them a BF16 product is 10 to 100 times slower than FP32."""
+    """Whether this CPU has BF16 dot products. Without them a BF16 GEMM is 10 to 100 times slower than FP32."""
     return (
         torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -86,7 +86,7 @@ def _without_fp8_products(recipe: Recipe) -> tuple[Recipe, str]:
     defaults = Recipe()
     reset = ("product", "head_product", "scaling", "cache_transpose", "margin", "amax_history_len", "amax_compute_algo")
     plain = replace(recipe, **{name: getattr(defaults, name) for name in reset})
-    notice = "products run in the model's own dtype"
+    notice = "GEMMs run in the model's own dtype"
     if plain != defaults:
         notice = f"storage and traffic stay FP8, but {notice}"
     if not recipe.blockwise_weights and "e4m3" in (recipe.weight, recipe.embedding_weight):
@@ -96,14 +96,14 @@ def _without_fp8_products(recipe: Recipe) -> tuple[Recipe, str]:
 
 def _blockwise_obstacle(recipe: Recipe, target: Target) -> str | None:
     if recipe.multiplies_in_fp8 and not has_blockwise_products(target):
-        return "blockwise products need an sm_90 GPU and CUDA 12.9 or later"
+        return "blockwise GEMMs need an sm_90 GPU and CUDA 12.9 or later"
     if recipe.product == "hybrid" and is_gpu(target):
-        return "PyTorch's blockwise products take no E5M2, which the hybrid format has"
+        return "PyTorch's blockwise GEMMs take no E5M2, which the hybrid format has"
     return None
 
 
 def describe_products(device: torch.device) -> str:
-    """How FP8 products run on this device."""
+    """How FP8 GEMMs run on this device."""
     if device.type == "cuda":
         return "FP8 tensor cores" if has_fp8_products(device) else "none: they run in the model's own dtype"
     unit = "BF16 (exactly; FP32 for an FP32 model)" if cpu_multiplies_bf16() else "FP32"

@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 
 # The library from the bottom up. A module or a package imports only from the lines above its own.
 LAYERS = (
-    "_moved _torch_private gpus recipe",
+    "_moved _torch_private",
+    "gpus recipe",
     "formats hardware",
     "qtensor",
     "kernels probes",

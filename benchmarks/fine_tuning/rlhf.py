@@ -60,7 +60,7 @@ def policy_run(settings: Settings, level: str, module: str) -> dict[str, Any]:
 
 
 def first_step(settings: Settings, level: str) -> float:
-    """How far a first AdamW step moves a matrix of the policy as products see it, over how far its master moves."""
+    """How far a first AdamW step moves a matrix of the policy as GEMMs see it, over how far its master moves."""
     import torch
     from transformers import AutoModelForCausalLM
 

@@ -40,7 +40,7 @@ TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 RUNS = {  # name: ranks, flags
     "GPT, O0, dropout": (1, "--global-batch-size 6 --hidden-dropout 0.1 --attention-dropout 0.1"),
     "Llama, O4, sequence 512": (1, f"{LLAMA} --opt-level O4 --seq-length 512 --global-batch-size 6"),
-    "GPT, O0 with delayed FP8 products": (1, "--fp8-format hybrid --fp8-recipe delayed --global-batch-size 6"),
+    "GPT, O0 with delayed FP8 GEMMs": (1, "--fp8-format hybrid --fp8-recipe delayed --global-batch-size 6"),
     "GPT, O2, DP 4": (4, f"{ZERO} --opt-level O2 --hidden-size 384 --global-batch-size 24"),
     "Llama, O1, tensorwise, DP 4": (4, f"{LLAMA} {ZERO} --opt-level O1 --fp8-recipe tensorwise --global-batch-size 8"),
     "GPT, O0, TP 2, unsharded DP 2": (4, f"{TP} 2 --global-batch-size 12"),

@@ -65,7 +65,7 @@ def recipes() -> dict[str, str]:
     runs["Transformer Engine bf16"] = ENGINE
     runs["Transformer Engine delayed"] = f"{ENGINE} --fp8-format hybrid --fp8-amax-history-len 16"
     runs["O4 without the residual"] = "--opt-level O4 --no-master-residual"
-    runs["O0 with FP8 products"] = "--fp8-format e4m3"
+    runs["O0 with FP8 GEMMs"] = "--fp8-format e4m3"
     for scaling in ("tensorwise", "delayed"):
         runs |= {f"{level} {scaling}": f"--opt-level {level} --fp8-recipe {scaling}" for level in levels}
     runs["O2 hybrid delayed"] = "--opt-level O2 --fp8-format hybrid --fp8-recipe delayed"

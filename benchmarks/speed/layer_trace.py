@@ -37,7 +37,7 @@ LEVELS = MappingProxyType(
 OTHERS = MappingProxyType(
     {
         "O0": "--opt-level O0",
-        "O0 with FP8 products": "--opt-level O0 --fp8-format e4m3",
+        "O0 with FP8 GEMMs": "--opt-level O0 --fp8-format e4m3",
         "O4 for speed": "--opt-level O4 --optimize-for speed --micro-batch-size 2",
         "O2 blockwise, BF16 gradient sums": "--opt-level O2 --main-grads-dtype bf16",
         "O2 blockwise, transposes cached": "--opt-level O2 --keep-fp8-transpose-cache",

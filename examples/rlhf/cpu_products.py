@@ -1,4 +1,4 @@
-"""BF16 products through FP32, for a CPU on which PyTorch's own are 10 to 100 times slower.
+"""BF16 GEMMs through FP32, for a CPU on which PyTorch's own are 10 to 100 times slower.
 
 `fp8` does this for the layers that it converts. This covers the rest, at every level: attention, TRL's output layer
 and all of a BF16 model. Operands and results stay BF16 and sums are FP32, as on tensor cores.

@@ -30,7 +30,7 @@ def is_transposed_linear(module: nn.Module) -> bool:
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The layers whose forward pass is known to be one product with their own weight."""
+    """The layers whose forward pass is known to be one GEMM with their own weight."""
     # nn.MultiheadAttention never calls its output layer: it reads the weight itself.
     bypassed = {id(module.out_proj) for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
     return {

@@ -134,7 +134,7 @@ class Operands:
 
     def target(self, matrix: QTensor, name: str, squares: bool = False, transposed: bool = False) -> Fields:
         """A matrix that values are rounded into."""
-        fields = self.matrix(matrix, name, True, transposed)
+        fields = self.matrix(matrix, name, written=True, transposed=transposed)
         if fields[BLOCK] == UNSCALED:
             if fields[FORMAT] >= E4M3:
                 raise ValueError(f"{name} is {matrix.format.name}, which cannot be written without scales")

@@ -152,7 +152,7 @@ _CAST = _operator(
     "Tensor x, bool is_grad, bool straight, bool transposed, bool record) -> Tensor[]",
     lambda _, *arguments: _cast(None, *arguments),
 )
-# These two cannot run on fake tensors: PyTorch's stand-in for a scaled product refuses ragged blocks.
+# These two cannot run on fake tensors: PyTorch's stand-in for a scaled GEMM refuses ragged blocks.
 _MULTIPLY = _operator(
     _multiply,
     "Tensor[] a, Tensor[] b, ScalarType dtype) -> Tensor",
@@ -166,14 +166,14 @@ _MULTIPLY_BY_WEIGHT = _operator(
 
 
 class _TracedProduct(Fp8Product):
-    """An FP8 product in terms of those operators."""
+    """FP8 GEMMs in terms of those operators."""
 
     def __init__(self, recipe: Recipe, settings: str, handle: Tensor | None, cached: bool) -> None:
         self.recipe, self.settings = recipe, settings
         self._histories = handle if recipe.predicts_scales else None
         self._weights = handle if cached else None
 
-    def _operands(self, x: Any, is_grad: bool, straight: bool, transposed: bool, record: bool) -> tuple[Any, Any]:
+    def _operands(self, x: Any, *, is_grad: bool, straight: bool, transposed: bool, record: bool) -> tuple[Any, Any]:
         parts = _CAST(self._histories, self.settings, x, is_grad, straight, transposed, record)
         blockwise, flipped = self.recipe.blockwise, Block.TILE if is_grad else Block.SQUARE
         return (
@@ -182,10 +182,10 @@ class _TracedProduct(Fp8Product):
         )
 
     def inputs(self, x: Any, dtype: torch.dtype, straight: bool, transposed: bool, record: bool) -> tuple[Any, Any]:
-        return self._operands(x, False, straight, transposed, record)
+        return self._operands(x, is_grad=False, straight=straight, transposed=transposed, record=record)
 
     def grads(self, dy: Any, dtype: torch.dtype, straight: bool, transposed: bool) -> tuple[Any, Any]:
-        return self._operands(dy, True, straight, transposed, True)
+        return self._operands(dy, is_grad=True, straight=straight, transposed=transposed, record=True)
 
     def weight(self, weight: Tensor, dtype: torch.dtype, transposed: bool) -> Any:
         """Left to the multiplication: an operator could return the step's cached weight only as a copy."""
@@ -243,7 +243,7 @@ class _Graft(torch.autograd.Function):
 def traced_compact(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], parameters: Sequence[Tensor] = ()
 ) -> Tensor:
-    """`function(*inputs)`, saving nothing but the inputs in E4M3 tiles. `parameters` are the leaves that it reads."""
+    """`function(*inputs)`, saving nothing but the inputs in E4M3 blocks. `parameters` are the leaves that it reads."""
 
     def on_roundings(*stored: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         decoded = [(torch.ops.fp8lm.from_tiles(data, scale, x.dtype).view(x.shape), x) for x, data, scale in stored]

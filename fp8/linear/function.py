@@ -174,7 +174,7 @@ class _Linear(torch.autograd.Function):
         training: bool,
     ) -> torch.Tensor:
         needs_dw = training and ctx.needs_input_grad[1]
-        y, kept = steps.forward(_rows(x), weight, bias, needs_dw and origin is None, training)
+        y, kept = steps.forward(_rows(x), weight, bias, keep=needs_dw and origin is None, record=training)
         save(ctx, weight, (kept if origin is None else origin.saved) if needs_dw else None)
         ctx.steps = steps
         ctx.shape = x.shape
@@ -195,7 +195,7 @@ class _Linear(torch.autograd.Function):
             function, dtype = ctx.rebuild
             kept = _rows(function(kept.dequantize(dtype)))
         dy = _rows(grad)
-        dx, dw = ctx.steps.backward(dy, weight, kept, rebuilt, ctx.dtype if needs_dx else None)
+        dx, dw = ctx.steps.backward(dy, weight, kept, rebuilt=rebuilt, dx_dtype=ctx.dtype if needs_dx else None)
         return None if dx is None else dx.view(ctx.shape), dw, dy.sum(0) if needs_db else None, None, None, None
 
 

@@ -47,9 +47,7 @@ class Optimizer(torch.optim.Optimizer):
         self.slots: list[ParameterState] = []
         self.user_state: dict[torch.Tensor, dict[str, Any]] = {}  # what the user has added to `state`
         super().__init__(param_groups, dict(defaults))
-        self.param_groups = (
-            param_groups  # the caller's own list, which its learning-learning-rate scheduler may hold already
-        )
+        self.param_groups = param_groups  # the caller's own list, which its scheduler may hold already
         self.slots = list(slots)
         self.clock = clock
         self.histories = dict(histories)

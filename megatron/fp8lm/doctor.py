@@ -128,7 +128,7 @@ def render(report: dict[str, Any]) -> str:
         if peaks := device.get("quoted_dense_tflops"):
             rates = ", ".join(f"{rate:g} in {kind.upper()}" for kind, rate in peaks.items() if rate)
             rows.append(("  dense TFLOP/s", f"{rates} (quoted)"))
-        rows += [(f"  {label}", device[label]) for label in ("kernels", "products", "scaling")]
+        rows += [("  kernels", device["kernels"]), ("  GEMMs", device["products"]), ("  scaling", device["scaling"])]
         rows += [("  note", note) for note in device["notes"]]
         verdicts = list(device["self_test"].values())
         passed = f"{verdicts.count('passed')} of {len(verdicts)} passed in {device['self_test_seconds']:.2f} s"

@@ -122,8 +122,8 @@ def _warmup(args: Arguments, batches: BatchSchedule, decay: int) -> int:
         args.notices.append(f"{args.show(key)} is cut to a tenth of this shorter schedule: {warmup} samples.")
     if warmup >= decay:
         args.errors.append(
-            f"{args.show(key)} is {warmup} samples, but the rate's decay ends at {decay}: shorten the warm-up, "
-            "or set --lr-decay-iters or --lr-decay-samples beyond it"
+            f"{args.show(key)} is {warmup} samples, but the learning rate's decay ends at {decay}: shorten the "
+            "warm-up, or set --lr-decay-iters or --lr-decay-samples beyond it"
         )
     return warmup
 

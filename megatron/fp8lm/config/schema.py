@@ -34,7 +34,7 @@ class ModelConfig:
     swiglu: bool = False
     openai_gelu: bool = False  # GPT-2's tanh approximation
     add_bias_linear: bool = True
-    add_qkv_bias: bool = False  # a bias on the QKV product even where add_bias_linear is off
+    add_qkv_bias: bool = False  # a bias on the QKV linear even where add_bias_linear is off
     untie_embeddings_and_output_weights: bool = False
     make_vocab_size_divisible_by: int = 128
     hidden_dropout: float = 0.1
@@ -122,7 +122,7 @@ class PrecisionConfig:
     min_loss_scale: float = 1.0
     loss_scale_window: int = 1000
     hysteresis: int = 2
-    # Layers at each end that keep native weights and products. Both are 0 without --first-last-layers-bf16.
+    # Layers at each end that keep native weights and GEMMs. Both are 0 without --first-last-layers-bf16.
     num_layers_at_start_in_bf16: int = 0
     num_layers_at_end_in_bf16: int = 0
     # "transformer_engine" builds megatron-core's own layers, as a baseline. Only at O0.

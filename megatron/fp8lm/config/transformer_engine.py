@@ -37,7 +37,7 @@ def check_engine_flags(args: Arguments, recipe: Recipe) -> None:
     if importlib.util.find_spec("transformer_engine") is None:
         args.errors.append(
             f"{_FLAG} needs Transformer Engine, which is not installed: install transformer-engine[pytorch], or "
-            "remove the flag; --fp8-format gives FP8 products in fp8-lm's own layers"
+            "remove the flag; --fp8-format gives FP8 GEMMs in fp8-lm's own layers"
         )
     refused = [key for field, key in _INSIDE_LAYERS if getattr(recipe, field) != getattr(Recipe(), field)]
     refused += ["fp4_recipe" if args["fp4_recipe"] else "fp4_format"] if recipe.fp4 != "off" else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import io
 import logging
 import os
@@ -61,7 +62,8 @@ class _Model(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
         length, start = self._model.config.model.seq_length, self.prefix_token_id
-        documents = [windows(self.tok_encode(request.args[0], False), start, length, length) for request in requests]
+        encode = functools.partial(self.tok_encode, add_special_tokens=False)
+        documents = [windows(encode(request.args[0]), start, length, length) for request in requests]
         scores = iter(score(self._model, [window for parts in documents for window in parts], self._batch_tokens))
         return [sum(next(scores).log_likelihood for _ in parts) for parts in documents]
 

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8 import _torch_private as private
 from fp8.kernels import producers
 from fp8.kernels.arguments import Rotation
 from fp8.linear.function import LinearSteps
@@ -39,7 +40,6 @@ from megatron.fp8lm.model.modules import MLP, Activation, ParallelLinear, Residu
 from megatron.fp8lm.model.norm import Norm, by_token, statistics_for
 
 Grads = tuple[torch.Tensor | None, ...]
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _half(layer: nn.Module, replaced: dict[str, tuple[type, str]], holders: str)
         for method in methods.split():
             if getattr(getattr(module, method, None), "__func__", None) is not getattr(stock, method):
                 return Half(obstacle=f"{path} has its own {method}")
-    hooks = tuple(getattr(module, table) for module in modules.values() for table in _HOOKS)
+    hooks = tuple(table for module in modules.values() for table in private.call_hooks(module))
     return Half(tuple(modules[path] for path in holders.split()), hooks)
 
 

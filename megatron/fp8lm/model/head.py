@@ -87,17 +87,19 @@ class _HeadLoss(torch.autograd.Function):
         weights = mask * loss_grad if folded else mask
 
         tokens = as_matrix(x.flatten(0, -2) if split is None else split.gather(x.flatten(0, -2)))
-        matrix = product.weight(weight, dtype, False)
+        matrix = product.weight(weight, dtype, transposed=False)
         transposed = dx = None
         if train:
-            transposed = matrix.t() if isinstance(matrix, torch.Tensor) else product.weight(weight, dtype, True)
+            transposed = (
+                matrix.t() if isinstance(matrix, torch.Tensor) else product.weight(weight, dtype, transposed=True)
+            )
         if train and tokens.rows > head.chunk_tokens:
             dx = x.new_empty(tokens.rows, tokens.columns)
         losses, dw = torch.empty_like(mask), _WeightGradient(product, dtype, accumulator)
         for start in range(0, tokens.rows, head.chunk_tokens):
             span = slice(start, min(start + head.chunk_tokens, tokens.rows))
             rows = tokens.slice_rows(span.start, span.stop)
-            chunk, chunk_t = product.inputs(rows, dtype, True, trained, train)
+            chunk, chunk_t = product.inputs(rows, dtype, straight=True, transposed=trained, record=train)
             if probe is not None and probe.wants("input"):
                 probe.rounded("input", as_tensor(rows, dtype), chunk)
             logits = product.multiply(chunk, matrix, dtype)
@@ -105,7 +107,7 @@ class _HeadLoss(torch.autograd.Function):
             if not train:
                 del logits
                 continue
-            grad, grad_t = product.grads(logits, dtype, True, trained)
+            grad, grad_t = product.grads(logits, dtype, straight=True, transposed=trained)
             if probe is not None and probe.wants("grad"):
                 probe.rounded("grad", logits, grad)
             del logits
@@ -188,5 +190,7 @@ class Head(nn.Module):
 
     def logits(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         """This rank's logits for a few tokens, [tokens, hidden], in their dtype and without gradients."""
-        operand, _ = self.product.inputs(x, x.dtype, True, False, False)
-        return self.product.multiply(operand, self.product.weight(weight, x.dtype, False), x.dtype)[:, : self.words]
+        operand, _ = self.product.inputs(x, x.dtype, straight=True, transposed=False, record=False)
+        return self.product.multiply(operand, self.product.weight(weight, x.dtype, transposed=False), x.dtype)[
+            :, : self.words
+        ]

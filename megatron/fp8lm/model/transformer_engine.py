@@ -154,7 +154,7 @@ class EngineBlock(TransformerBlock):
 
 
 def _before_linear(module: Any, inputs: object) -> None:
-    """The weight-gradient product adds straight into `main_grad`, and hands autograd None.
+    """The weight-gradient GEMM adds straight into `main_grad`, and hands autograd None.
 
     The slot's hook runs all the same, so data-parallel reduction still overlaps the backward pass.
     """

@@ -101,7 +101,7 @@ class Planner:
 
     def _layer(self, config: RunConfig, kind: LayerKind) -> tuple[Part, Part]:
         """A layer, and a chunk in the middle of a pipeline without its layers."""
-        shallow, deep = (self._trace(config, kind, groups * kind.group, False, False) for groups in (1, 2))
+        shallow, deep = (self._trace(config, kind, groups * kind.group, first=False, last=False) for groups in (1, 2))
         parameters = shallow.parameters[: len(shallow.parameters) // kind.group]
         layer = replace(_less(deep, shallow, 1, 1 / kind.group), parameters=parameters)
         return layer, _less(shallow, layer, kind.group)
@@ -152,7 +152,7 @@ class Planner:
             parallel=replace(parallel, data_parallel_size=1, world_size=tensor * parallel.context_parallel_size),
             training=replace(config.training, batches=BatchSchedule.constant(config.training.micro_batch_size)),
         )
-        layer = self._layer(self.resolved(alone)[0], LayerKind(True, 0))[0]
+        layer = self._layer(self.resolved(alone)[0], LayerKind(fp8=True, recomputed_in=0))[0]
         layout = stage_chunks(config)
         shards = parallel.replicas if parallel.use_distributed_optimizer else 1
         state = sum(held.weights + held.gradients + held.optimizer / shards for held in layer.parameters)
@@ -214,7 +214,7 @@ class Planner:
         if self.cluster is None or recipe.product == "native" or recipe.fp4 != "off":
             return None
         wide = replace(config, precision=replace(config.precision, recipe=Recipe(), dtype="bf16"))
-        kind = LayerKind(True, int(config.training.recompute_granularity == "full"))
+        kind = LayerKind(fp8=True, recomputed_in=int(config.training.recompute_granularity == "full"))
         prices = Prices.of(config, self.cluster)
         costs = [self._layer(each, kind)[0].each for each in (wide, config)]
         before, after = map(prices.busy, costs)

@@ -236,7 +236,9 @@ class Trainer:
     def evaluate(self, batches: Iterator[Batch] | None) -> float:
         """The mean loss per token over --eval-iters global batches."""
         training = self.config.training
-        parts = [self._run_schedule(batches, training.batches.final, True) for _ in range(training.eval_iters)]
+        parts = [
+            self._run_schedule(batches, training.batches.final, forward_only=True) for _ in range(training.eval_iters)
+        ]
         totals = torch.stack(parts).sum(0)
         self.topology.sum_over_job(totals)
         return float(totals[0] / totals[1].clamp_min(1))

@@ -24,7 +24,7 @@ def test_the_text_says_what_does_not_fit_and_when_fp8_does_not_pay(capsys):
     main(f"{SMALL} --opt-level O4 --gpus 1 --gpu l4 --assume usable=0.001".split())
     out = capsys.readouterr().out
     assert re.search(r"weights +gradients +optimizer +activations +buffers +peak", out)
-    for words in ("DOES NOT FIT", "projected", "note: blockwise products need", "warning: this model is too small"):
+    for words in ("DOES NOT FIT", "projected", "note: blockwise GEMMs need", "warning: this model is too small"):
         assert words in out
 
 
