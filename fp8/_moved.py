@@ -191,6 +191,7 @@ NAMES = MappingProxyType(
         "fp8.sources.plain": "fp8.linear.fused_casts:materialize",
         "fp8.sources.Source": "fp8.linear.fused_casts:FusedCast",
         "fp8.state_view.ParameterState": "fp8.optimizer.state_view:StateEntry",
+        "megatron.fp8lm.config.layout.stage_layers": "megatron.fp8lm.config.pipeline:stage_layers",
         "megatron.fp8lm.parallel.copies.Copies": "megatron.fp8lm.parallel.shared_grads:SharedGradients",
         "megatron.fp8lm.training.loop.check_remaining": "megatron.fp8lm.training.feed:check_remaining",
         "megatron.fp8lm.training.loop.open_batches": "megatron.fp8lm.training.feed:open_batches",

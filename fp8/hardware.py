@@ -85,7 +85,7 @@ def resolve(recipe: Recipe, target: Target) -> tuple[Recipe, list[str]]:
 def _without_fp8_products(recipe: Recipe) -> tuple[Recipe, str]:
     defaults = Recipe()
     reset = ("product", "head_product", "scaling", "cache_transpose", "margin", "amax_history_len", "amax_compute_algo")
-    plain = replace(recipe, **{name: getattr(defaults, name) for name in reset})
+    plain = replace(recipe, **{name: getattr(defaults, name) for name in reset}, fp8_wgrad=True)
     notice = "GEMMs run in the model's own dtype"
     if plain != defaults:
         notice = f"storage and traffic stay FP8, but {notice}"

@@ -76,6 +76,9 @@ class Recipe:
     # The link between context-parallel ranks: attention's inputs, its output, and their gradients.
     context_link: LinkFormat = "native"
 
+    # False runs the weight-gradient GEMM in the model's dtype. The forward and input-gradient GEMMs stay FP8.
+    fp8_wgrad: bool = True
+
     def __post_init__(self) -> None:
         for name, allowed in choices().items():
             if getattr(self, name) not in allowed:
@@ -102,6 +105,8 @@ class Recipe:
             raise ValueError(f"master {self.master!r} needs weight 'e4m3'")
         if self.grad_reduce == "autoscale" and self.grad_link != "e4m3":
             raise ValueError("grad_reduce 'autoscale' needs grad_link 'e4m3'")
+        if not self.fp8_wgrad and not self.multiplies_in_fp8:
+            raise ValueError("fp8_wgrad has an effect only with FP8 GEMMs")
         self._check_fp4()
 
     def _check_fp4(self) -> None:

@@ -133,7 +133,8 @@ def describe_product(product: Product, device: torch.device) -> str:
         return "the model's dtype"
     recipe = product.recipe
     formats = "e4m3, with e5m2 output gradients" if recipe.product == "hybrid" else "e4m3"
-    return f"{formats}, {recipe.scaling_name}; {hardware.describe_products(device)}"
+    wgrad = "" if recipe.fp8_wgrad else ", weight gradients in the model's dtype"
+    return f"{formats}, {recipe.scaling_name}{wgrad}; {hardware.describe_products(device)}"
 
 
 def describe(model: nn.Module) -> str:

@@ -182,9 +182,13 @@ class _TracedProduct(Fp8Product):
         )
 
     def inputs(self, x: Any, dtype: torch.dtype, straight: bool, transposed: bool, record: bool) -> tuple[Any, Any]:
+        if transposed and not self.recipe.fp8_wgrad:
+            return super().inputs(x, dtype, straight, transposed, record)
         return self._operands(x, is_grad=False, straight=straight, transposed=transposed, record=record)
 
     def grads(self, dy: Any, dtype: torch.dtype, straight: bool, transposed: bool) -> tuple[Any, Any]:
+        if transposed and not self.recipe.fp8_wgrad:
+            return super().grads(dy, dtype, straight, transposed)
         return self._operands(dy, is_grad=True, straight=straight, transposed=transposed, record=True)
 
     def weight(self, weight: Tensor, dtype: torch.dtype, transposed: bool) -> Any:
@@ -192,6 +196,8 @@ class _TracedProduct(Fp8Product):
         return _parts(weight), transposed
 
     def multiply(self, a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+        if isinstance(a, Tensor):  # the weight gradient, without `fp8_wgrad`
+            return super().multiply(a, b, dtype, bias)
         if isinstance(b, QTensor):
             return _MULTIPLY(None, self.settings, a.tensors(), b.tensors(), dtype)
         return _MULTIPLY_BY_WEIGHT(self._weights, self.settings, a.tensors(), *b, dtype, bias)

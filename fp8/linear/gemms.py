@@ -112,8 +112,13 @@ def _under_one_scale(weight: QTensor) -> QTensor:
     return copy
 
 
+def _plain_transpose(x: Operand | FusedCast, dtype: torch.dtype) -> torch.Tensor:
+    """A fused cast runs again for this, so that its FP8 operand has the same bits whether or not dW is wanted."""
+    return as_tensor(x.plain() if isinstance(x, FusedCast) else x, dtype).t()
+
+
 class Fp8Product(_Direct):
-    """All three GEMMs in FP8.
+    """All three GEMMs in FP8, or without `fp8_wgrad` the first two: X.T and dY.T are then plain tensors.
 
     With block scales X.T is in 128x128 blocks, like a weight, because tensor cores multiply 1x128 by 128x128 blocks
     faster than 1x128 by 1x128. Guarded scaling keeps a copy of the weight under one scale for the length of a step.
@@ -130,11 +135,17 @@ class Fp8Product(_Direct):
         return {**self.__dict__, "_cached_for": None, "_cache": {}}
 
     def inputs(self, x: Operand, dtype: torch.dtype, straight: bool, transposed: bool, record: bool) -> tuple[Any, Any]:
+        if transposed and not self.recipe.fp8_wgrad:
+            cast = self.inputs(x, dtype, straight=True, transposed=False, record=record)[0] if straight else None
+            return cast, _plain_transpose(x, dtype)
         if isinstance(x, FusedCast):
             return self._inputs.produce(x, straight, transposed, record, squares=True)
         return self._inputs(as_matrix(x), straight, transposed, record, squares=True)
 
     def grads(self, dy: Operand, dtype: torch.dtype, straight: bool, transposed: bool) -> tuple[Any, Any]:
+        if transposed and not self.recipe.fp8_wgrad:
+            cast = self.grads(dy, dtype, straight=True, transposed=False)[0] if straight else None
+            return cast, _plain_transpose(dy, dtype)
         if isinstance(dy, FusedCast):
             return self._grads.produce(dy, straight, transposed, record=True)
         return self._grads(as_matrix(dy), straight, transposed, record=True)
@@ -158,12 +169,14 @@ class Fp8Product(_Direct):
         return flipped
 
     def multiply(self, a: Any, b: Any, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if not self.recipe.fp8_wgrad and not isinstance(a, QTensor):
+            return plain_matmul(a, b, bias).to(dtype)
         if self.recipe.scaling == "mxfp8":
             return scaled_matmul(a, b, dtype, bias, mxfp8=True)
         return scaled_matmul(a, b, dtype, bias)
 
     def weight_gradient(self, dy_t: Any, x_t: Any, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
-        if transposed and x_t.block is Block.SQUARE:  # which only the second operand can be in
+        if transposed and self.recipe.fp8_wgrad and x_t.block is Block.SQUARE:  # only a second operand can be
             return self.multiply(dy_t, x_t, weight.dtype).t().contiguous()
         return super().weight_gradient(dy_t, x_t, weight, transposed)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from fp8._moved import forwarding
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.long_context import CONTEXT, resolve_comm_type
+from megatron.fp8lm.config.pipeline import resolve_pipeline
 from megatron.fp8lm.config.schema import ModelConfig, ParallelConfig
 
+__getattr__ = forwarding(__name__)
 _TENSOR, _PIPELINE = "tensor_model_parallel_size", "pipeline_model_parallel_size"
-_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
-_CHUNK, _CHUNKS = "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"
 
 
 def resolve_model(args: Arguments) -> ModelConfig | None:
@@ -16,7 +17,10 @@ def resolve_model(args: Arguments) -> ModelConfig | None:
         rotary = ("rotary_base", "rotary_percent", "use_rope_scaling", "no_position_embedding")
         args.refuse_without(args["position_embedding_type"] == "rope", "--position-embedding-type rope", *rotary)
     args.refuse_without(args["use_rope_scaling"], "--use-rope-scaling", "rope_scaling_factor")
-    args.refuse_without(args["group_query_attention"], "--group-query-attention", "num_query_groups")
+    if args["num_query_groups"] == args["num_attention_heads"]:
+        args.ignore_without(args["group_query_attention"], "each head has its own keys anyway", "num_query_groups")
+    else:
+        args.refuse_without(args["group_query_attention"], "--group-query-attention", "num_query_groups")
     args.at_most_one("swiglu", "openai_gelu")
     if not args.require("num_layers", "hidden_size", "num_attention_heads", "seq_length"):
         return None
@@ -62,12 +66,9 @@ def resolve_parallel(args: Arguments, world_size: int, model: ModelConfig | None
         return None
     tensor, pipeline = args.get(_TENSOR, 1), args.get(_PIPELINE, 1)
     args.ignore_without(tensor > 1 or not args["sequence_parallel"], "one tensor-parallel rank", "sequence_parallel")
-    args.refuse_without(pipeline > 1, "--pipeline-model-parallel-size above 1", *_ENDS, _CHUNK, _CHUNKS)
-    virtual = None
+    chunks = resolve_pipeline(args, None if model is None else model.num_layers, pipeline)
     if model is not None:
         _check_tensor_split(args, model, tensor)
-        if pipeline > 1 and args.readable(*_ENDS):
-            virtual = _virtual_stages(args, model.num_layers, pipeline)
 
     comm_type = resolve_comm_type(args, model, tensor)
     sample_ranks = tensor * pipeline * args.get(CONTEXT, 1)
@@ -85,19 +86,10 @@ def resolve_parallel(args: Arguments, world_size: int, model: ModelConfig | None
         world_size=world_size,
         data_parallel_size=world_size // sample_ranks,
         cp_comm_type=comm_type,
-        virtual_pipeline_model_parallel_size=virtual,
         sequence_parallel=bool(args["sequence_parallel"]) and tensor > 1,
+        **chunks,
     )
     return ParallelConfig(**values)
-
-
-def stage_layers(num_layers: int, pipeline: int, first: int | None, last: int | None) -> set[int] | None:
-    """The numbers of layers that pipeline stages hold, or None if the stages between the ends cannot be equal."""
-    ends = [count for count in (first, last) if count is not None]
-    layers, stages = num_layers - sum(ends), pipeline - len(ends)
-    if stages <= 0:
-        return set(ends) if layers == 0 else None
-    return {*ends, layers // stages} if layers > 0 and layers % stages == 0 else None
 
 
 def _check_tensor_split(args: Arguments, model: ModelConfig, tensor: int) -> None:
@@ -109,24 +101,3 @@ def _check_tensor_split(args: Arguments, model: ModelConfig, tensor: int) -> Non
     for key, size in sizes.items():
         if size % tensor:
             args.errors.append(f"{args.show(key, size)} is not a multiple of {args.show(_TENSOR)}")
-
-
-def _virtual_stages(args: Arguments, num_layers: int, pipeline: int) -> int | None:
-    ends = [args.show(key) for key in _ENDS if key in args.given]
-    counts = stage_layers(num_layers, pipeline, args[_ENDS[0]], args[_ENDS[1]])
-    if counts is None:
-        layers = " less ".join([args.show("num_layers"), *ends])
-        args.errors.append(f"{layers} does not divide evenly among the stages of {args.show(_PIPELINE)}")
-        return None
-    args.at_most_one(_CHUNK, _CHUNKS)
-    if args[_CHUNK] is not None and ends:
-        args.errors.append(f"{args.show(_CHUNK)} needs equal stages: use --num-virtual-stages-per-pipeline-rank")
-        return None
-    key = _CHUNK if args[_CHUNK] is not None else _CHUNKS
-    divisor = args.get(key, 1)
-    for count in sorted(counts):
-        if count % divisor:
-            args.errors.append(f"a pipeline stage's {count} layers are not a multiple of {args.show(key)}")
-            return None
-    virtual = num_layers // pipeline // divisor if key == _CHUNK else divisor
-    return virtual if virtual > 1 else None

@@ -68,6 +68,9 @@ def _gemm_costs(args: Arguments, precision: PrecisionConfig) -> list[tuple[str, 
         cost = "under one scale a tensor, small values underflow sooner"
         cost += ", and a stale scale clips large ones" if recipe.scaling == "delayed" else ""
         costs.append((next(key for key in _SCALING_KEYS if key in args.given), "block scales", cost))
+    if not recipe.fp8_wgrad:
+        cost = "one GEMM in three runs in 16 bits, and the inputs saved for it take 2 bytes a value in place of 1"
+        costs.append(("fp8_wgrad", "FP8 weight gradients", cost))
     if ends := precision.num_layers_at_start_in_bf16 + precision.num_layers_at_end_in_bf16:
         costs.append(("first_last_layers_bf16", "FP8 layers", f"{ends} of them keep BF16 weights and GEMMs"))
     return costs

@@ -36,6 +36,7 @@ RECIPE_KEYS = MappingProxyType(
         "sequence_link": "sp_link_format",
         "pipeline_link": "pp_link_format",
         "context_link": "cp_link_format",
+        "fp8_wgrad": "fp8_wgrad",
         "fp4": "fp4_recipe",
         **{option: option for options in FP4_OPTIONS.values() for option in options},
     }
@@ -52,7 +53,7 @@ def resolve_precision(args: Arguments) -> PrecisionConfig | None:
     args.at_most_one("bf16", "fp16")
     if args["fp16"] and level != "O0":
         args.errors.append(f"--fp16 works only at --opt-level O0: use --bf16 at {level}")
-    _drop_unused_scaling(args, level)
+    _drop_unused_fp8_flags(args, level)
     engine = wants_engine(args, level)
     try:
         recipe = Recipe.for_level(level, **_overrides(args, level, engine))
@@ -76,8 +77,12 @@ def resolve_precision(args: Arguments) -> PrecisionConfig | None:
     return precision
 
 
-def _drop_unused_scaling(args: Arguments, level: str) -> None:
-    """Scripts keep the flags of delayed scaling beside another recipe, and their defaults in a BF16 run."""
+def _drop_unused_fp8_flags(args: Arguments, level: str) -> None:
+    """Scripts keep the flags of delayed scaling beside another recipe, and some FP8 flags in a BF16 run."""
+    in_fp8 = args.get("fp8_format", LEVELS[level].get("product", "native")) != "native"
+    in_fp4 = (args["fp4_format"] or args["fp4_recipe"]) and not args["fp8_output_proj"]
+    if "fp8_wgrad" in args.given and (in_fp4 or not in_fp8):
+        args.drop("fp8_wgrad", "no FP8 GEMMs")
     if level == "O0" and args["fp8_format"] is None:
         for key in filter(args.is_idle, ("fp8_recipe", *_DELAYED)):
             args.drop(key, "no FP8 GEMMs")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import pkgutil
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ from typing import Any
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags import HINTS
 from megatron.fp8lm.config.inputs import resolve_data, resolve_tokenizer
-from megatron.fp8lm.config.layout import resolve_model, resolve_parallel, stage_layers
+from megatron.fp8lm.config.layout import resolve_model, resolve_parallel
 from megatron.fp8lm.config.long_context import note_document_flags
 from megatron.fp8lm.config.overrides import override_notices
+from megatron.fp8lm.config.pipeline import chunk_layers
 from megatron.fp8lm.config.precision import note_absent_links, resolve_precision
 from megatron.fp8lm.config.schedule import resolve_batches, resolve_length, resolve_optimizer, resolve_schedule
 from megatron.fp8lm.config.schema import (
@@ -23,6 +25,7 @@ from megatron.fp8lm.config.schema import (
     RunConfig,
     TrainingConfig,
 )
+from megatron.fp8lm.config.transformer_engine import check_engine_pipeline
 
 # Checkpoints are built on this package and on torch, so their reader is loaded by name, for the one flag that needs it.
 _CHECKPOINT_READER = "megatron.fp8lm.checkpoint.inheritance:use_checkpoint_args"
@@ -35,15 +38,29 @@ def parse(argv: Sequence[str], world_size: int = 1) -> RunConfig:
     args = Arguments(argv)
     _choose_pretrained(args)
     if args["use_checkpoint_args"] and args["load"]:
-        pkgutil.resolve_name(_CHECKPOINT_READER)(args)
+        if args["num_layers"] and _is_first_launch(args):
+            args.drop("use_checkpoint_args", "--load holds no checkpoint yet")
+        else:
+            pkgutil.resolve_name(_CHECKPOINT_READER)(args)
     return resolve(args, world_size)
+
+
+def _has_checkpoints(directory: str) -> bool:
+    """By the names that a run leaves. Whether they are sound is the loader's to say."""
+    return any(glob.glob(name, root_dir=directory) for name in ("latest_checkpointed_iteration.txt", "iter_*[0-9]"))
+
+
+def _is_first_launch(args: Arguments) -> bool:
+    """Of a script that resumes from its own --save."""
+    in_place = args["save"] is not None and os.path.realpath(args["save"]) == os.path.realpath(args["load"])
+    return in_place and not _has_checkpoints(args["load"])
 
 
 def _choose_pretrained(args: Arguments) -> None:
     """--pretrained-checkpoint is --load with --finetune, until --load has a checkpoint of its own."""
     if args["pretrained_checkpoint"] is None:
         return
-    if args["load"] and os.path.exists(os.path.join(args["load"], "latest_checkpointed_iteration.txt")):
+    if args["load"] and _has_checkpoints(args["load"]):
         args.drop("pretrained_checkpoint", "--load holds a checkpoint")
     else:
         args.substitute("pretrained_checkpoint", {"load": args["pretrained_checkpoint"], "finetune": True})
@@ -69,6 +86,8 @@ def resolve(args: Arguments, world_size: int) -> RunConfig:
         note_document_flags(args, model, data)
     if parallel:
         note_absent_links(args, parallel)
+        if precision and precision.transformer_impl == "transformer_engine":
+            check_engine_pipeline(args, parallel)
 
     args.raise_errors()
     assert model and parallel and precision and optimizer and schedule and training and tokenizer
@@ -130,15 +149,7 @@ def _open_micro_batch(args: Arguments) -> dict[str, Any]:
 
 
 def _check_recompute(args: Arguments, model: ModelConfig, parallel: ParallelConfig) -> None:
-    counts = stage_layers(
-        model.num_layers,
-        parallel.pipeline_model_parallel_size,
-        parallel.decoder_first_pipeline_num_layers,
-        parallel.decoder_last_pipeline_num_layers,
-    )
-    if counts is None:
-        return
-    chunks = sorted(count // (parallel.virtual_pipeline_model_parallel_size or 1) for count in counts)
+    chunks = sorted({len(chunk) for chunk in chunk_layers(model.num_layers, parallel)})
     layers = args.get("recompute_num_layers", 1)
     if args["recompute_method"] == "block":
         args.refuse_without(

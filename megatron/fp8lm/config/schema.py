@@ -104,6 +104,9 @@ class ParallelConfig:
     distributed_timeout_minutes: float = 10.0
     context_parallel_size: int = 1
     cp_comm_type: Literal["a2a", "all_gather"] | None = None  # set exactly when `context_parallel_size` is above 1
+    account_for_embedding_in_pipeline_split: bool = False
+    account_for_loss_in_pipeline_split: bool = False
+    layers_per_chunk: tuple[int, ...] | None = None  # in forward order, where the fields above cannot say it
 
     @property
     def replicas(self) -> int:

@@ -7,13 +7,14 @@ import importlib.util
 from fp8.recipe import Recipe
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.long_context import CONTEXT, DOCUMENT_KEYS
-from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.config.schema import ParallelConfig, RunConfig
 
 _FLAG = "--transformer-impl transformer_engine"
 # What happens inside our layers, where Transformer Engine's have ways of their own: a recipe's field, and its flag.
 _INSIDE_LAYERS = (
     ("weight", "weight_format"),
     ("cache_transpose", "keep_fp8_transpose_cache"),
+    ("fp8_wgrad", "fp8_wgrad"),
     ("activations", "saved_activations_format"),
     ("tensor_link", "tp_link_format"),
     ("sequence_link", "sp_link_format"),
@@ -26,6 +27,15 @@ def wants_engine(args: Arguments, level: str) -> bool:
     if asked and level != "O0":
         args.notices.append(f"{_FLAG} is overridden: {level} uses fp8-lm's layers.")
     return asked and level == "O0"
+
+
+def check_engine_pipeline(args: Arguments, parallel: ParallelConfig) -> None:
+    """Its layers are numbered by megatron-core, which knows only the usual ways to divide them."""
+    if parallel.layers_per_chunk is not None:
+        args.errors.append(
+            f"{_FLAG} takes no --pipeline-model-parallel-layout, and interleaves uneven stages only if some stage is "
+            "an ordinary one and the chunks divide every stage evenly"
+        )
 
 
 def wants_one_hardware_queue(config: RunConfig) -> bool:

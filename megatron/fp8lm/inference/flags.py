@@ -35,7 +35,8 @@ _RUNNING = (
     *_flags(
         """
         --attention-backend --tensor-model-parallel-size --pipeline-model-parallel-size
-        --decoder-first-pipeline-num-layers --decoder-last-pipeline-num-layers --distributed-backend
+        --decoder-first-pipeline-num-layers --decoder-last-pipeline-num-layers
+        --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split --distributed-backend
         --distributed-timeout-minutes
         """
     ),

@@ -21,6 +21,7 @@ from fp8.parameter.main_grad import Clock
 from fp8.parameter.state import Storage
 from fp8.parameter.tensors import empty_parameter
 from fp8.recipe import Recipe
+from megatron.fp8lm.config.pipeline import chunk_layers
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.mcore_compat import building_model
@@ -126,8 +127,11 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
     rotary = Rotary(shape, dtype, device, spans) if shape.uses_rope else None
     virtual = parallel.virtual_pipeline_model_parallel_size
     stages = range(virtual) if virtual else [None]
+    layers = chunk_layers(shape.num_layers, parallel)[topology.groups.pp.rank() :: topology.pp_size]
     with building_model():
-        chunks = [GPT(core, context, rotary, topology.groups, stage) for stage in stages]
+        chunks = [
+            GPT(core, context, rotary, topology.groups, stage, held) for stage, held in zip(stages, layers, strict=True)
+        ]
 
     sites: list[Site] = [
         (f"{name}.{attribute}", module, attribute, value)

@@ -35,8 +35,6 @@ def core_config(config: RunConfig, dtype: torch.dtype, **more: Any) -> Any:
         "kv_channels": model.kv_channels,
         "pipeline_model_parallel_size": parallel.pipeline_model_parallel_size,
         "virtual_pipeline_model_parallel_size": parallel.virtual_pipeline_model_parallel_size,
-        "num_layers_in_first_pipeline_stage": parallel.decoder_first_pipeline_num_layers,
-        "num_layers_in_last_pipeline_stage": parallel.decoder_last_pipeline_num_layers,
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "deallocate_pipeline_outputs": True,
@@ -45,16 +43,35 @@ def core_config(config: RunConfig, dtype: torch.dtype, **more: Any) -> Any:
         "recompute_method": training.recompute_method,
         "recompute_num_layers": training.recompute_num_layers,
     }
+    if parallel.layers_per_chunk is None:  # otherwise only `GPT` knows which layers a chunk has
+        fields |= {
+            "num_layers_in_first_pipeline_stage": parallel.decoder_first_pipeline_num_layers,
+            "num_layers_in_last_pipeline_stage": parallel.decoder_last_pipeline_num_layers,
+            "account_for_embedding_in_pipeline_split": parallel.account_for_embedding_in_pipeline_split,
+            "account_for_loss_in_pipeline_split": parallel.account_for_loss_in_pipeline_split,
+        }
     return transformer_config(**fields | more)
 
 
 class GPT(GPTModel):
-    def __init__(self, core: Any, context: Context, rotary: Rotary | None, groups: Any, vp_stage: int | None) -> None:
+    def __init__(
+        self,
+        core: Any,
+        context: Context,
+        rotary: Rotary | None,
+        groups: Any,
+        vp_stage: int | None,
+        held: range | None = None,
+    ) -> None:
+        """`held` is this chunk's layers. Without it they are those that megatron-core would give it."""
         stage, stages = groups.pp.rank(), groups.pp.size()
-        self.first_layer = get_transformer_layer_offset(core, vp_stage, stage)
+        if held is None:
+            first = get_transformer_layer_offset(core, vp_stage, stage)
+            held = range(first, first + get_num_layers_to_build(core, vp_stage, stage))
+        self.first_layer = held.start
         arguments = {"context": context, "rotary": rotary, "offset": self.first_layer}
         layer = ModuleSpec(layer_class(context.model), params=arguments)
-        layers = TransformerBlockSubmodules([layer] * get_num_layers_to_build(core, vp_stage, stage))
+        layers = TransformerBlockSubmodules([layer] * len(held))
         tied = not context.model.untie_embeddings_and_output_weights
         # The layer spec does not reach the two ends, so every chunk is built as a middle one and given ours.
         super().__init__(

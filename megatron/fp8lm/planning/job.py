@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from megatron.fp8lm.config import RunConfig, parse
 from megatron.fp8lm.config.arguments import Arguments
+from megatron.fp8lm.config.pipeline import UNEVEN
 from megatron.fp8lm.errors import UserError
 
 MOST_GPUS, MOST_REPLICAS, MOST_LAYERS = 1 << 17, 1 << 14, 1 << 11
 TENSOR, PIPELINE, MICRO = "tensor_model_parallel_size", "pipeline_model_parallel_size", "micro_batch_size"
 CONTEXT = "context_parallel_size"
 CHUNKS = "num_virtual_stages_per_pipeline_rank"
-UNEVEN = frozenset({"decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"})
 INTERLEAVED = frozenset({CHUNKS, "num_layers_per_virtual_pipeline_stage"})
 
 

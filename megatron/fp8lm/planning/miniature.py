@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import torch
-from megatron.core.transformer.transformer_block import get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
-
 from megatron.fp8lm.config import BatchSchedule, ParallelConfig, RunConfig
-from megatron.fp8lm.model.gpt import core_config
+from megatron.fp8lm.config.pipeline import chunk_layers
 from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.training.optimizer import bucket_elements
 
@@ -41,26 +37,20 @@ def traced_replicas(parallel: ParallelConfig) -> int:
 
 
 def stage_chunks(config: RunConfig) -> list[list[list[LayerKind]]]:
-    """The layers of each chunk of each pipeline stage, as megatron-core deals them out."""
-    core, precision, training = core_config(config, torch.bfloat16), config.precision, config.training
+    """The layers of each chunk of each pipeline stage."""
+    precision, training = config.precision, config.training
     fp8 = range(precision.num_layers_at_start_in_bf16, config.model.num_layers - precision.num_layers_at_end_in_bf16)
-    recomputed = training.recompute_num_layers or 0
+    recomputed, block = training.recompute_num_layers or 0, training.recompute_method == "block"
     outlines = outline_layers(config.model)
-
-    def layers(stage: int, chunk: int | None) -> list[LayerKind]:
-        first, block = get_transformer_layer_offset(core, chunk, stage), training.recompute_method == "block"
-        return [
-            LayerKind(
-                first + index in fp8, int(index < recomputed) if block else recomputed, outlines[first + index].like
-            )
-            for index in range(get_num_layers_to_build(core, chunk, stage))
+    chunks = [
+        [
+            LayerKind(layer in fp8, int(index < recomputed) if block else recomputed, outlines[layer].like)
+            for index, layer in enumerate(chunk)
         ]
-
-    virtual = config.parallel.virtual_pipeline_model_parallel_size
-    return [
-        [layers(stage, chunk) for chunk in (range(virtual) if virtual else [None])]
-        for stage in range(config.parallel.pipeline_model_parallel_size)
+        for chunk in chunk_layers(config.model.num_layers, config.parallel)
     ]
+    stages = config.parallel.pipeline_model_parallel_size
+    return [chunks[stage::stages] for stage in range(stages)]
 
 
 def most_held(by_chunk: list[float], stage: int, stages: int, count: int) -> float:
@@ -90,7 +80,7 @@ def miniature(
     samples = (1 if one_pass else 3) * training.micro_batch_size * data
     small = replace(
         config,
-        model=replace(config.model, num_layers=depth * stages, every_layer_like=kind.like),
+        model=replace(config.model, num_layers=depth * stages or kind.group, every_layer_like=kind.like),
         parallel=replace(
             parallel,
             world_size=parallel.tensor_model_parallel_size * stages * traced_replicas(parallel),
@@ -99,6 +89,9 @@ def miniature(
             virtual_pipeline_model_parallel_size=None,
             decoder_first_pipeline_num_layers=None,
             decoder_last_pipeline_num_layers=None,
+            account_for_embedding_in_pipeline_split=False,
+            account_for_loss_in_pipeline_split=False,
+            layers_per_chunk=None if depth else (0, kind.group) if first else (kind.group, 0),
             ddp_bucket_size=bucket_elements(parallel),
         ),
         precision=replace(

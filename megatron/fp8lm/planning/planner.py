@@ -169,7 +169,8 @@ class Planner:
         first, last, kinds = index == 0, index == len(layout) - 1, [kind for chunk in chunks for kind in chunk]
         layers = {kind: self._layer(config, kind)[0] for kind in set(kinds)}
         own = 0 if first else -1  # the chunk that the miniature stands for
-        top = chunks[own][-1]  # the peak comes at this layer or after it
+        # The peak comes at this layer or after it. A chunk with only the embedding or the loss borrows one.
+        top = (chunks[own] or kinds or [kind for stage in layout for chunk in stage for kind in chunk])[-1]
         layer, chunk_ends = self._layer(config, top)
         bucket, replicas = bucket_elements(parallel), parallel.replicas
         # The messages of two buckets can be alive together, so the miniature is deep enough to fill two.
@@ -244,6 +245,8 @@ def _elements(parameters: Sequence[Held]) -> int:
 def _with_layers(small: Sequence[Held], layers: Sequence[Held]) -> tuple[Held, ...]:
     """A miniature's parameters in forward order, with other layers between its ends."""
     inside = [index for index, held in enumerate(small) if held.name.startswith("decoder.layers.")]
+    if not inside:  # a stage with only the embedding or the loss
+        return tuple(small)
     return *small[: inside[0]], *layers, *small[inside[-1] + 1 :]
 
 

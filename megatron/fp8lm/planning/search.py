@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron.fp8lm.config import ModelConfig, RunConfig
+from megatron.fp8lm.config.pipeline import UNEVEN
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.planning.job import (
     CHUNKS,
@@ -16,7 +17,6 @@ from megatron.fp8lm.planning.job import (
     MICRO,
     PIPELINE,
     TENSOR,
-    UNEVEN,
     Job,
     choices,
     joined,

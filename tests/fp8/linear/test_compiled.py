@@ -69,6 +69,7 @@ RECIPES = {
     "tensorwise": ("O1", {"scaling": "tensorwise", "product": "hybrid"}),
     "delayed": ("O4", {"scaling": "delayed", "amax_history_len": 2, "margin": 1}),
     "cached transpose": ("O2", {"cache_transpose": True}),
+    "plain weight gradient": ("O2", {"fp8_wgrad": False, "scaling": "delayed"}),
     "plain weight": ("O0", {"product": "e4m3"}),
     "plain products": ("O2", {"product": "native"}),
 }

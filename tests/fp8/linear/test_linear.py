@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -49,6 +50,20 @@ def test_all_three_products_are_fp8_and_above_their_noise_floor(device, recipe):
         assert errors[0] < 0.05 and max(errors[1:3]) < backward, (shape, errors)
         assert min(errors[:3]) > 0.01, "a product ran in high precision"
         assert errors[3] < 0.02
+
+
+@pytest.mark.parametrize("recipe", RECIPES[:3], ids=name_of)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_without_fp8_wgrad_only_the_weight_gradient_changes_and_it_is_pytorchs(device, recipe, transposed):
+    def results(recipe):
+        layer = layer_of(recipe, device, transposed=transposed)
+        return three_products(
+            lambda x, w, b: layer(x, w.t().contiguous() if transposed else w, b), 33, 200, 130, device
+        )
+
+    (y, dx, dw, _), in_fp8 = results(replace(recipe, fp8_wgrad=False)), results(recipe)
+    assert same([y, dx], in_fp8[:2])
+    assert error(dw, three_products(F.linear, 33, 200, 130)[2]) < 1e-5 < error(dw, in_fp8[2])
 
 
 def test_a_weight_stored_transposed_gives_the_same_layer():

@@ -66,6 +66,9 @@ def test_hints_change_nothing_and_are_listed_once():
         "--rotary-base 10000",
         "--fp8-recipe delayed",
         "--fp8-margin 0",
+        "--no-fp8-wgrad",
+        "--num-query-groups 4",
+        "--account-for-loss-in-pipeline-split",
     ],
 )
 def test_a_value_that_leaves_a_feature_off_is_listed(flags):
@@ -81,6 +84,12 @@ def test_the_last_value_of_a_refused_flag_counts():
 
 def test_a_negative_count_of_validation_batches_means_none():
     assert resolved("--eval-iters -1") == resolved("--eval-iters 0")
+
+
+def test_use_checkpoint_args_leaves_a_first_launch_to_its_flags(tmp_path):
+    flags = f"--load {tmp_path}/run --save {tmp_path}/run --use-checkpoint-args"
+    assert "--use-checkpoint-args (--load holds no checkpoint yet)" in resolved(flags).notices[0]
+    assert "holds no checkpoint" in refusal(f"{flags} --save {tmp_path}/other")
 
 
 def test_a_pretrained_checkpoint_counts_until_load_has_one(tmp_path):

@@ -17,7 +17,7 @@ def test_config_imports_nothing_above_it():
             imported |= {node.module} if isinstance(node, ast.ImportFrom) else set()
             imported |= {alias.name for alias in node.names} if isinstance(node, ast.Import) else set()
     foreign = {name for name in imported if name.partition(".")[0] not in sys.stdlib_module_names}
-    below = {"fp8.recipe", "megatron.fp8lm.errors"}
+    below = {"fp8._moved", "fp8.recipe", "megatron.fp8lm.errors"}
     assert {name for name in foreign if not name.startswith("megatron.fp8lm.config")} <= below
 
 

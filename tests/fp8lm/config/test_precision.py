@@ -13,6 +13,7 @@ ALONE = {
     "product": ("--fp8-format hybrid", "hybrid"),
     "scaling": ("--fp8-recipe tensorwise", "tensorwise"),
     "cache_transpose": ("--keep-fp8-transpose-cache", True),
+    "fp8_wgrad": ("--disable-fp8-wgrad", False),
     "weight": ("--weight-format native", "native"),
     "grad": ("--main-grads-dtype bf16", "bf16"),
     "master": ("--main-params-dtype fp32", "fp32"),
@@ -73,6 +74,7 @@ def test_widening_a_levels_gradients_is_announced():
         ("--keep-fp8-transpose-cache", "1 more byte a parameter"),
         ("--fp8-hybrid", "--fp8-hybrid replaces O4's E4M3 output gradients"),
         ("--fp8-amax-history-len 1024", "--fp8-amax-history-len 1024 replaces O4's block scales"),
+        ("--no-fp8-wgrad", "one GEMM in three runs in 16 bits"),
         ("--first-last-layers-bf16", "2 of them keep BF16"),
     ],
 )

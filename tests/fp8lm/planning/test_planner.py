@@ -12,11 +12,17 @@ from tests.training_runs import INTERLEAVED, LLAMA, PP, SP, TINY, ZERO, batches_
 RECOMPUTED = "--recompute-granularity full --recompute-num-layers 2"
 SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 UNEVEN = "--pipeline-model-parallel-size 3 --decoder-first-pipeline-num-layers 1 --decoder-last-pipeline-num-layers"
+ACCOUNTED = (
+    "--pipeline-model-parallel-size 3 --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split"
+)
+CHUNKS = "--num-virtual-stages-per-pipeline-rank 2 --num-layers 8"
 EXTENDED = {  # GPUs, stage, flags
     "deep pipeline": (4, 0, "--opt-level O4 --pipeline-model-parallel-size 4 --num-layers 12 --global-batch-size 10"),
     "interleaved": (4, 0, f"--opt-level O4 {SP} {INTERLEAVED} --global-batch-size 8"),
     "many replicas": (12, 0, f"--opt-level O2 --fp8-recipe delayed {SHARDED} --num-layers 3 --global-batch-size 48"),
     "even runs": (40, 0, f"--opt-level O4 {SHARDED} --num-layers 8 --global-batch-size 80"),
+    "the embedding alone": (3, 0, f"--opt-level O4 {ACCOUNTED} --num-layers 1 --global-batch-size 8"),
+    "uneven chunks, BF16 dW": (3, 2, f"--opt-level O3 --no-fp8-wgrad {UNEVEN} 3 {CHUNKS} --global-batch-size 12"),
     "layers of three kinds": (
         3,
         2,

@@ -52,7 +52,7 @@ HINTS = (
         --triton-autotune-config-invariant=... --triton-autotune-enumerate-autotuners --triton-autotune-mode=
         --triton-autotune-modules=... --triton-autotune-on-miss= --triton-autotune-record-path=
         --triton-autotune-table-path=... --triton-autotune-verify-every= --triton-autotune-verify-strict
-        --disable-jit-fuser --te-rng-tracker --fp8-interval= --fp8-wgrad --reuse-grad-buf-for-mxfp8-param-ag
+        --disable-jit-fuser --te-rng-tracker --fp8-interval= --reuse-grad-buf-for-mxfp8-param-ag
         --mlp-chunks-for-training= --onnx-safe= --enable-experimental --test-mode
         """),
     # Communication and its overlap.

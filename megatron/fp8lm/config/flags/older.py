@@ -23,6 +23,7 @@ RENAMED = MappingProxyType(
         "--local_rank": "--local-rank",
         "--disable-data-sharding": "--no-data-sharding",
         "--tokenizer-special-tokens": "--tiktoken-special-tokens",
+        "--disable-fp8-wgrad": "--no-fp8-wgrad",
         "--layernorm-epsilon": "--norm-epsilon",
         "--persistent-save-interval": "--save-interval",
         "--override-opt_param-scheduler": "--override-opt-param-scheduler",

@@ -1,7 +1,7 @@
 """Flags for the parallel layout and its communication."""
 
 from megatron.fp8lm.config.flags.definition import SIZE, Flag, negation
-from megatron.fp8lm.config.values import Choice, Real
+from megatron.fp8lm.config.values import Choice, Real, Text
 
 PARALLEL = (
     Flag("--tensor-model-parallel-size", SIZE, "(1)"),
@@ -19,6 +19,9 @@ PARALLEL = (
         "how they exchange; p2p and a2a+p2p mean the default (a2a if the key-value heads divide, else all_gather)",
         count="many",
     ),
+    Flag("--account-for-embedding-in-pipeline-split", None, "count the embedding as one of the first stage's layers"),
+    Flag("--account-for-loss-in-pipeline-split", None, "count the loss as one of the last stage's layers"),
+    Flag("--pipeline-model-parallel-layout", Text("LAYOUT"), 'the layers of each chunk, such as "Et|(tt|)*2tL"'),
     Flag(
         "--expert-model-parallel-size", Choice(("1",), otherwise="it would have spread mixtures of experts over ranks")
     ),

@@ -30,6 +30,7 @@ PRECISION = (
     Flag("--fp8-amax-history-len", SIZE, "delayed scaling (1)"),
     Flag("--fp8-amax-compute-algo", recipe_choice("amax_compute_algo"), "delayed scaling (most_recent)"),
     Flag("--fp8-output-proj", None, "FP8 GEMMs in the output layer too"),
+    Flag("--no-fp8-wgrad", None, "keep the weight-gradient GEMM in BF16", sets=("fp8_wgrad", False)),
     Flag("--keep-fp8-transpose-cache", None, "keep transposed weights for a step: one more byte a parameter"),
     Flag("--first-last-layers-bf16", None, "leave the layers at both ends out of FP8 and FP4"),
     Flag("--num-layers-at-start-in-bf16", COUNT, "(1)"),

@@ -86,12 +86,6 @@ FEATURES = (
         options="--ckpt-convert-save= --ckpt-convert-update-legacy-dist-opt-format",
         instead="use `fp8lm export-hf`",
     ),
-    Feature(
-        "divided the layers unevenly among pipeline stages",
-        "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split"
-        " --pipeline-model-parallel-layout=",
-    ),
-    Feature("computed weight gradients in BF16", "--no-fp8-wgrad --disable-fp8-wgrad"),
     Feature("validated and tested without training", "--skip-train", instead="use `fp8lm eval`"),
     Feature(
         "tuned the model on conversations",
