@@ -61,6 +61,42 @@ def test_each_sample_is_what_its_rank_reads_in_that_micro_batch(fp8lm, order):
             assert [ids[1:] for ids in shown[number, rank]] == batch.labels.tolist()
 
 
+def spikes_in_report(fp8lm):
+    fp8lm("report m.jsonl --output report.html")
+    return [int(step) for step in re.findall(r"<td>(\d+)[^<]*</td><td>loss</td>", Path("report.html").read_text())]
+
+
+def test_a_planted_document_is_found_from_the_report_and_the_run_goes_on_past_it(fp8lm):
+    run = f"""{MODEL} {NULL} --train-data-path corpus_text_document --train-iters 39 --log-interval 10
+        --save run --load run --save-interval 10 --metrics-file m.jsonl"""
+    preprocess = f"preprocess --input corpus.jsonl --output-prefix corpus --append-eod {NULL}"
+    texts = [" ".join(str(at % 8) for at in range(15))] * 161
+    texts[0] = ""  # which has a number, and no tokens
+    write_lines("corpus.jsonl", ({"text": text} for text in texts))
+    fp8lm(preprocess)
+    # The order depends on the lengths alone, so this document comes late, when the model has learnt to count.
+    config = parse(run.split())
+    line = int(local_datasets(config, build_tokenizer(config.tokenizer)).train.pieces(105)[0].place.split()[1])
+    texts[line - 1] = "0" + " 77" * 14
+    write_lines("corpus.jsonl", ({"text": text} for text in texts))
+    fp8lm(preprocess)
+    fp8lm(f"pretrain {run}")
+
+    [step] = spikes_in_report(fp8lm)
+    shown = fp8lm(f"show-step {step} --load run")
+    suspect = shown.out.split("The least usual samples")[1].splitlines()[1]
+    assert suspect.endswith(f"corpus_text_document, document {line}") and not shown.err
+    assert f"document {line}, tokens 0 to 15\n  | {texts[line - 1]} 99\n" in shown.out
+
+    said = fp8lm(f"pretrain {run} --ckpt-step {(step - 1) // 10 * 10} --iterations-to-skip {step}").out
+    assert "resumed at iteration 20" in said and f"iteration {step} is left out" in said
+    assert spikes_in_report(fp8lm) == [] and read_metrics(Path("m.jsonl")).steps[-1]["iteration"] == 39
+
+    assert "there is no step 40" in fp8lm("show-step 40 --load run", status=2).err
+    write_tokens("corpus_text_document", documents=200)
+    assert "may have seen other documents" in fp8lm(f"show-step {step} --load run").err
+
+
 def test_tuning_examples_are_named_by_line_and_their_text_cannot_steer_the_terminal(fp8lm):
     tokenizer = f"--tokenizer-type TikTokenizer --tokenizer-model {write_vocabulary('v.json')} --vocab-size 1270"
     fp8lm(f"pretrain {MODEL} {tokenizer} --seq-length 96 --mock-data --train-iters 1 --save base")

@@ -43,8 +43,7 @@ def test_ids_are_megatrons_also_after_saving_and_exporting(tmp_path, pattern, sp
     assert (ours.vocab_size, ours.eod) == (reference.vocab_size, reference.eod)
     ids = ours.encode(TEXT)
     assert ours.decode(ids) == TEXT
-    if "allowed_special" in Path(theirs.__file__).read_text():
-        assert ids == reference.text_to_ids(TEXT)
+    assert ids == reference.text_to_ids(TEXT)
 
     saved = tokenizer_from_files(ours.files())
     assert (saved.encode(TEXT), saved.fingerprint) == (ids, ours.fingerprint)
