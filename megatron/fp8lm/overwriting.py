@@ -65,6 +65,6 @@ def run_inputs(config: RunConfig) -> Iterator[str | Path]:
         )
     yield from [data.chat_template] if data.chat_template not in (None, "plain") else []
     for root in map(Path, filter(None, {config.checkpoint.load, config.checkpoint.save})):
-        for folder in (root, root / "release", *root.glob("iter_*")):
+        for folder in (root, root / "release", *root.glob("iter_*"), *root.glob("fp8lm-takeover/iter_*")):
             for pattern in _IN_A_CHECKPOINT:
                 yield from folder.glob(pattern)

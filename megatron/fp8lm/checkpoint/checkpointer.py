@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from megatron.fp8lm.checkpoint import saving, state
-from megatron.fp8lm.checkpoint.directory import NO_SPACE, TRACKER, SaveDirectory, check_save_directory, lock_owner
+from megatron.fp8lm.checkpoint.directory import (
+    NO_SPACE,
+    TRACKER,
+    SaveDirectory,
+    check_save_directory,
+    lock_owner,
+    own_directory,
+)
 from megatron.fp8lm.checkpoint.loading import Loader, choose_source, origin
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.checkpoint.retention import Retention
@@ -53,12 +60,17 @@ class Checkpointer:
         self._saved: int | None = None
         self._failure: str | None = None
         self.resumed_run: Mapping[str, Any] = {}  # see `Loader.resumed_run`
+        self._root: Path | None = None  # --save, or the subdirectory of a takeover
+        self._lineage: dict[str, Any] | None = None  # of a run that was taken over from Megatron
 
     def __enter__(self) -> Self:
         with self._stack:
             if self.options.save is not None:
-                self._claim(Path(self.options.save))
+                self._root = self._ranks.first(lambda: own_directory(Path(str(self.options.save))))
+                self._claim(self._root)
             source = self._ranks.first(lambda: choose_source(self.options, self.config))
+            if self.options.save is not None and self._root != Path(self.options.save):
+                self.say(f"Megatron's checkpoints in {self.options.save} stay as they are: ours go to {self._root}")
             if source.candidates:
                 self._loader = Loader(source, self.config, self.tokenizer, self._ranks, self.say)
             elif self.options.load is not None:
@@ -85,9 +97,10 @@ class Checkpointer:
             return False
         loader.load(trainer, data_fingerprint)
         self.resumed_run = loader.resumed_run
+        self._lineage = loader.lineage()
         if loader.source.is_save_directory:
             self._saved = trainer.iteration
-            for path in self._ranks.first(lambda: self._set_aside(loader.damaged, trainer.iteration)):
+            for path in self._ranks.first(lambda: self._set_aside(loader, trainer.iteration)):
                 self.say(f"rolled back: a later checkpoint is set aside as {path}, for you to delete")
         return True
 
@@ -107,6 +120,7 @@ class Checkpointer:
             "tokenizer": self.tokenizer.fingerprint,
             "origin": origin(options),
             "config": self.config.to_dict(),
+            **({} if self._lineage is None else {"megatron": self._lineage}),
         }
         held = state.collect(trainer, not options.no_save_optim)
         content = saving.Content(trainer.iteration, run, self.tokenizer.files(), *held)
@@ -134,13 +148,16 @@ class Checkpointer:
         """How a run that has diverged by `iteration` gets back to its newest healthy checkpoint."""
         save = self.options.save
         healthy = self._ranks.first(lambda: self._directory and self._directory.newest_healthy(iteration))
-        if save is None or healthy is None:
+        in_place = save is not None and os.path.realpath(save) == origin(self.options)
+        if healthy is None and in_place and self._lineage is not None and self._root != Path(str(save)):
+            healthy = self._lineage["iteration"]  # Megatron's own
+        if self._root is None or healthy is None:
             return "Start again, or from an earlier checkpoint"
-        if os.path.realpath(save) == origin(self.options):
+        if in_place:
             return f"The last healthy checkpoint is of iteration {healthy}: roll back with --ckpt-step {healthy}"
         return (
             f"The last healthy checkpoint is of iteration {healthy}: roll back by writing that in "
-            f"{Path(save, TRACKER)} and resuming"
+            f"{self._root / TRACKER} and resuming"
         )
 
     def _advance(self, pending: _Pending) -> None:
@@ -165,7 +182,7 @@ class Checkpointer:
 
     def _claim(self, root: Path) -> None:
         def lock() -> tuple[str, bool]:
-            check_save_directory(root)
+            check_save_directory(Path(str(self.options.save)))
             try:
                 self._directory = SaveDirectory(root)
             except OSError as error:
@@ -185,9 +202,12 @@ class Checkpointer:
         if not is_locked:
             self.say(f"the file system of {root} has no locks, so nothing keeps a second job from saving there")
 
-    def _set_aside(self, damaged: list[Path], intact: int) -> list[Path]:
+    def _set_aside(self, loader: Loader, intact: int) -> list[Path]:
         assert self._directory is not None
+        damaged = loader.damaged
         try:
+            if loader.checkpoint.is_stock:
+                return self._directory.abandon_all()
             try:
                 return self._directory.set_aside(damaged, intact)
             except OSError as error:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from megatron.fp8lm.checkpoint.megatron_format.arguments import model_settings, recorded_arguments
+from megatron.fp8lm.checkpoint.megatron_format.arguments import arguments_in, model_settings
 from megatron.fp8lm.checkpoint.reader import Checkpoint
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.errors import UserError
@@ -44,8 +44,8 @@ _NAMED = 4
 
 def check_settings(checkpoint: Checkpoint, model: ModelConfig, tokenizer: Tokenizer) -> list[str]:
     """Refuse another architecture or tokenizer, and return a notice for each lesser change."""
-    if checkpoint.is_stock:
-        recorded = recorded_arguments(checkpoint.directory)
+    if checkpoint.megatron_index is not None:
+        recorded = arguments_in(checkpoint.megatron_index)
         saved = model_settings(recorded, checkpoint.directory)
     else:
         saved = checkpoint.run["config"]["model"]

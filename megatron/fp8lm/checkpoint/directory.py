@@ -2,6 +2,9 @@
 
 A folder is written under a hidden name and renamed once it is whole. It is renamed again before it is deleted. So at
 any instant every `iter_NNNNNNN` is complete, and whatever ends in `.partial` is rubbish.
+
+A directory of Megatron's own checkpoints is never changed. A run that takes over from one of them and saves to the same
+directory gets a subdirectory, with its own tracker and lock. Loading looks there first.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ from megatron.fp8lm.errors import UserError
 
 TRACKER = "latest_checkpointed_iteration.txt"
 LOCK = ".lock"
+TAKEOVER_DIRECTORY = "fp8lm-takeover"
 _LOCK_PATIENCE_S = 2.0  # a job that was just killed takes a moment to let go
 _OWNER_BYTES = 300
 _RESERVE_BYTES = 1 << 16  # held in the lock file, so that a full disk has room for a tracker and a longer index
@@ -42,8 +46,26 @@ def is_checkpoint(path: Path) -> bool:
 def checkpoints_in(root: Path, step: int | None = None) -> list[Path]:
     """What to try, in order: the one that the tracker names, even if it is gone, and then each earlier one.
 
-    With `step` it is that one alone, whatever the tracker says.
+    With `step` it is that one alone, whatever the tracker says. Those of a takeover stand in for Megatron's.
     """
+    takeover = root / TAKEOVER_DIRECTORY
+    if os.path.isdir(takeover) and (step is None or os.path.exists(takeover / folder_name(step))):
+        return checkpoints_in(takeover, step) or _listed(root, step)
+    return _listed(root, step)
+
+
+def own_directory(root: Path) -> Path:
+    """Where a run with `--save root` writes: `root`, unless that holds checkpoints and all are Megatron's."""
+    if os.path.isdir(root / TAKEOVER_DIRECTORY):
+        return root / TAKEOVER_DIRECTORY
+    with suppress(OSError):
+        folders = [root / folder_name(iteration) for iteration in _iterations(root)]
+        if not any(map(has_manifest, folders)) and any(map(is_checkpoint, folders)):
+            return root / TAKEOVER_DIRECTORY
+    return root
+
+
+def _listed(root: Path, step: int | None) -> list[Path]:
     if is_checkpoint(root):
         if step is not None and root.name != folder_name(step):
             raise UserError(f"--ckpt-step {step} needs a directory of checkpoints, and {root} is a single one")
@@ -87,7 +109,7 @@ def check_save_directory(root: Path) -> None:
 
 def check_unlocked(root: Path) -> None:
     """Raise if a job is saving to `root`. Nothing is created there."""
-    with suppress(OSError), open(root / LOCK, "r+b") as file:
+    with suppress(OSError), open(own_directory(root) / LOCK, "r+b") as file:
         _take_lock(file.fileno(), root)
 
 
@@ -208,6 +230,13 @@ class SaveDirectory:
             folder.rename(f"{folder}.damaged-{mark}")
         later = [self.root / folder_name(step) for step in reversed(_iterations(self.root)) if step > intact]
         return [folder.rename(f"{folder}.abandoned-{mark}") for folder in later]
+
+    def abandon_all(self) -> list[Path]:
+        """For a run that goes back to a checkpoint outside this directory. Returns the new paths."""
+        (self.root / TRACKER).unlink(missing_ok=True)
+        self._newest, mark = None, uuid.uuid4().hex[:8]
+        folders = [self.root / folder_name(step) for step in _iterations(self.root)]
+        return [folder.rename(f"{folder}.abandoned-{mark}") for folder in folders]
 
     def discard(self, rubbish: Path) -> None:
         """What cannot be deleted now is tried again by the next job."""

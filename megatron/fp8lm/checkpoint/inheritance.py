@@ -11,10 +11,11 @@ from typing import Any
 from megatron.fp8lm.checkpoint import foreign
 from megatron.fp8lm.checkpoint.directory import checkpoints_in, folder_name
 from megatron.fp8lm.checkpoint.manifest import TOKENIZER_DIRECTORY, Manifest, has_manifest
-from megatron.fp8lm.checkpoint.megatron_format import arguments, index
+from megatron.fp8lm.checkpoint.megatron_format import arguments
 from megatron.fp8lm.checkpoint.shards import DamagedCheckpoint
+from megatron.fp8lm.checkpoint.takeover import MegatronCheckpoint
 from megatron.fp8lm.config.arguments import Arguments
-from megatron.fp8lm.config.schema import ModelConfig, RunConfig
+from megatron.fp8lm.config.schema import CheckpointConfig, ModelConfig, RunConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
 
@@ -74,7 +75,6 @@ def _step_to_read(args: Arguments) -> int | None:
 
 
 def _inherit_stock(args: Arguments, path: Path) -> None:
-    index.stock_index(path)  # tells a stock checkpoint from a legacy one and from the remains of ours
     recorded = arguments.recorded_arguments(path)
     values = arguments.model_settings(recorded, path)
     if "num_query_groups" in values:
@@ -93,11 +93,25 @@ def _newest_run(directory: str | None) -> dict[str, Any] | None:
     return None
 
 
+def _megatron_embeddings(options: CheckpointConfig) -> int | None:
+    """The embeddings of the run of Megatron's that --load would take over."""
+    if options.load is None or options.finetune:
+        return None
+    with suppress(UserError):
+        for path in checkpoints_in(Path(options.load), options.ckpt_step):
+            with suppress(DamagedCheckpoint):
+                checkpoint = MegatronCheckpoint(path)
+                return None if checkpoint.weights_only else checkpoint.embeddings
+    return None
+
+
 def with_saved_padding(config: RunConfig) -> RunConfig:
-    """`config` with the --padded-vocab-size of the checkpoint in --load."""
-    if config.model.padded_vocab_size is not None or (run := _newest_run(config.checkpoint.load)) is None:
+    """`config` with the --padded-vocab-size of the checkpoint that it will load."""
+    if config.model.padded_vocab_size is not None:
         return config
-    rows = run["config"]["model"].get("padded_vocab_size")
+    options = config.checkpoint
+    run = options.load and (_newest_run(options.load) or _newest_run(options.save))
+    rows = run["config"]["model"].get("padded_vocab_size") if run else _megatron_embeddings(options)
     return replace(config, model=replace(config.model, padded_vocab_size=rows))
 
 

@@ -6,18 +6,26 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megatron.fp8lm.checkpoint import state
 from megatron.fp8lm.checkpoint.compatibility import check_settings, check_weights
-from megatron.fp8lm.checkpoint.directory import TRACKER, checkpoints_in
+from megatron.fp8lm.checkpoint.directory import (
+    TAKEOVER_DIRECTORY,
+    TRACKER,
+    checkpoints_in,
+    is_checkpoint,
+    own_directory,
+)
 from megatron.fp8lm.checkpoint.foreign import check_fresh_start
 from megatron.fp8lm.checkpoint.manifest import Manifest, has_manifest
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.checkpoint.reader import Checkpoint
 from megatron.fp8lm.checkpoint.shards import DamagedCheckpoint
 from megatron.fp8lm.checkpoint.state import TrainingState
+from megatron.fp8lm.checkpoint.takeover import MegatronCheckpoint, open_checkpoint, overtaken_notices
 from megatron.fp8lm.config.schema import CheckpointConfig, RunConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
@@ -46,9 +54,13 @@ def choose_source(options: CheckpointConfig, run: RunConfig | None = None) -> So
     if in_place and _has_rolled_back(options, run):
         options = replace(options, ckpt_step=None)
     saved = [] if options.save is None else checkpoints_in(Path(options.save), options.ckpt_step if in_place else None)
+    if saved and not options.finetune and Path(str(origin(options))).parent == Path(str(options.save)).resolve():
+        saved = checkpoints_in(own_directory(Path(str(options.save))))  # --load may name one of Megatron's in --save
     if saved and in_place:
-        if options.finetune or _is_foreign(saved[0]):
+        if options.finetune or _holds_no_run(saved[0]):
             raise UserError(f"a run from the weights in {options.load} starts at iteration 0: --save it elsewhere")
+        if own_directory(saved[0].parent).name != TAKEOVER_DIRECTORY and _is_stock(saved[0]):
+            raise UserError(f"{options.save} mixes Megatron's checkpoints with ours: --save this run elsewhere")
         return Source(saved, options, True)
     if saved and options.load is not None and _descends_from_load(_newest_record(saved), options):
         return Source(saved, replace(options, finetune=False, no_load_optim=False, no_load_rng=False), True)
@@ -86,7 +98,7 @@ def _has_rolled_back(options: CheckpointConfig, run: RunConfig | None) -> bool:
         raise UserError(
             f"this run has gone back to --ckpt-step {options.ckpt_step} before, and is healthy at iteration "
             f"{record['state']['iteration']}: remove the flag to go on from there under the new settings, or write "
-            f"{options.ckpt_step} in {Path(str(options.save), TRACKER)} to go back again"
+            f"{options.ckpt_step} in {own_directory(Path(str(options.save))) / TRACKER} to go back again"
         )
     return False
 
@@ -103,10 +115,14 @@ def _descends_from_load(record: dict[str, Any] | None, options: CheckpointConfig
     return options.ckpt_step in (None, record["config"]["checkpoint"].get("ckpt_step"))
 
 
-def _is_foreign(path: Path) -> bool:
-    """Whether it holds a stock checkpoint or an imported model."""
+def _is_stock(path: Path) -> bool:
+    return not has_manifest(path) and is_checkpoint(path)
+
+
+def _holds_no_run(path: Path) -> bool:
+    """Whether it holds weights alone, as an imported model does."""
     try:
-        return "state" not in Manifest(path).run if has_manifest(path) else Checkpoint(path).is_stock
+        return "state" not in Manifest(path).run if has_manifest(path) else MegatronCheckpoint(path).weights_only
     except DamagedCheckpoint:
         return False
 
@@ -146,6 +162,13 @@ class Loader:
 
         self._with_first_intact(trainer, shapes, verify)
 
+    def lineage(self) -> dict[str, Any] | None:
+        """What the run keeps of Megatron's, if it or one of its earlier launches took over from that."""
+        if not self._resumes:
+            return None
+        checkpoint = self.checkpoint
+        return checkpoint.lineage() if isinstance(checkpoint, MegatronCheckpoint) else checkpoint.run.get("megatron")
+
     @property
     def _resumes(self) -> bool:
         return not (self.source.options.finetune or self.checkpoint.weights_only)
@@ -184,13 +207,19 @@ class Loader:
                 self._pass_over(error)
 
     def _open(self) -> tuple[Checkpoint, list[str]]:
-        checkpoint, options = Checkpoint(self.source.candidates[len(self.damaged)]), self.source.options
-        if checkpoint.is_stock and checkpoint.has_optimizer and not (options.finetune or options.no_load_optim):
+        checkpoint, options = open_checkpoint(self.source.candidates[len(self.damaged)]), self.source.options
+        wants_optimizer = checkpoint.has_optimizer and not (options.finetune or options.no_load_optim)
+        if checkpoint.is_stock and checkpoint.weights_only and wants_optimizer:
             raise UserError(
-                f"{checkpoint.directory} is from stock Megatron, and only its weights can be loaded: "
-                "add --finetune to start from them at iteration 0"
+                f"{checkpoint.directory} is from stock Megatron, and records no step and data position to resume: "
+                "add --finetune to start from its weights at iteration 0"
             )
         notices = check_settings(checkpoint, self.config.model, self.tokenizer)
+        if isinstance(checkpoint, MegatronCheckpoint) and not (options.finetune or checkpoint.weights_only):
+            notices += checkpoint.notices(self.config, self.tokenizer.vocab_size)
+            if wants_optimizer:
+                checkpoint.open_optimizer()
+        notices += overtaken_notices(checkpoint.directory)
         if (step := self.config.checkpoint.ckpt_step) != options.ckpt_step:
             notices.append(
                 f"these flags have rolled back to --ckpt-step {step} before, so their run goes on; "
@@ -208,8 +237,15 @@ class Loader:
 
     def _restore(self, trainer: TrainingState, data_fingerprint: str) -> None:
         checkpoint, ranks, with_optimizer = self.checkpoint, self.ranks, self._with_optimizer
-        same_layout = with_optimizer and all(
-            checkpoint.run["config"]["parallel"].get(name, 1) == getattr(self.config.parallel, name) for name in _LAYOUT
+        if isinstance(checkpoint, MegatronCheckpoint):
+            ranks.each(partial(checkpoint.check_sums, ranks.rank, ranks.size))
+        same_layout = (
+            with_optimizer
+            and not checkpoint.is_stock
+            and all(
+                checkpoint.run["config"]["parallel"].get(name, 1) == getattr(self.config.parallel, name)
+                for name in _LAYOUT
+            )
         )
         scaling = ranks.each(lambda: checkpoint.scaling_state(ranks.rank) if same_layout else {})
         exact = ranks.all(ranks.each(lambda: state.restore(trainer, checkpoint, with_optimizer)))
@@ -220,10 +256,14 @@ class Loader:
             self.say(f"loaded the weights of {checkpoint.directory}; starting at iteration 0 with a new optimizer")
             return
         converted = "" if exact else ", converted to this layout and these formats"
+        if checkpoint.is_stock:
+            converted = f", taking over Megatron's run at sample {trainer.consumed_samples}"
         self.say(f"resumed at iteration {trainer.iteration} from {checkpoint.directory}{converted}")
         if not with_optimizer:
             cause = "--no-load-optim" if self.source.options.no_load_optim else "it was saved with --no-save-optim"
             self.say(f"Adam's moments start from zero: {cause}")
+        if checkpoint.is_stock:
+            return
         # A run with phases builds its data only once it knows its iteration, and then compares for itself.
         other_data = checkpoint.run["data"] != data_fingerprint and not self.config.data.phase_transition_iterations
         if other_data:
@@ -236,10 +276,15 @@ class Loader:
 
     def _run_state(self, fresh: dict[str, Any]) -> dict[str, Any]:
         """The saved state, and the new run's own where there is none or the flags say so."""
-        options, run, with_optimizer = self.source.options, self.checkpoint.run, self._with_optimizer
+        options, checkpoint, with_optimizer = self.source.options, self.checkpoint, self._with_optimizer
+        if isinstance(checkpoint, MegatronCheckpoint):  # it has a loss scale only if that was dynamic
+            saved, same_dtype = checkpoint.training_state(self.config), True
+        else:
+            saved = checkpoint.run["state"]
+            same_dtype = checkpoint.run["config"]["precision"]["dtype"] == self.config.precision.dtype
         own = ["seed"] if options.no_load_rng else []
         if not with_optimizer and not options.use_checkpoint_opt_param_scheduler:
             own.append("schedule")
-        if not with_optimizer or run["config"]["precision"]["dtype"] != self.config.precision.dtype:
+        if not with_optimizer or not same_dtype:
             own.append("loss_scale")
-        return {**fresh, **{key: value for key, value in run["state"].items() if key not in own}}
+        return {**fresh, **{key: value for key, value in saved.items() if key not in own}}

@@ -21,7 +21,8 @@ from megatron.fp8lm.checkpoint.manifest import (
     scaling_prefix,
     shifted,
 )
-from megatron.fp8lm.checkpoint.megatron_format.index import stock_index
+from megatron.fp8lm.checkpoint.megatron_format.index import Index
+from megatron.fp8lm.checkpoint.megatron_format.windows import WindowedTensor, WindowReader
 from megatron.fp8lm.checkpoint.shards import ShardReader
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.errors import UserError
@@ -42,12 +43,17 @@ class Checkpoint:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._manifest = Manifest(directory) if has_manifest(directory) else None
+        self.megatron_index: Index | None = None  # of a stock checkpoint
+        self._shards: ShardReader | WindowReader
         if self._manifest is None:
-            self.parameters, tensors, self.has_optimizer = stock_index(directory)
+            self.megatron_index = index = Index(directory)
+            self.parameters, self.has_optimizer = index.parameters, index.has_optimizer
+            weights = {data_key(name, "weight"): WindowedTensor.of(weight) for name, weight in index.weights.items()}
+            self._shards = WindowReader(directory, weights)
         else:
             self.parameters, tensors = self._manifest.index()
             self.has_optimizer = any("exp_avg" in parameter.parts for parameter in self.parameters.values())
-        self._shards = ShardReader(directory, tensors)
+            self._shards = ShardReader(directory, tensors)
         self._reading = ""
 
     @property

@@ -21,7 +21,12 @@ _EXPORT = (
     LOAD,
     STEP,
     Flag("--output", DIRECTORY, "new or empty"),
-    Flag("--format", Choice(("transformers", "megatron-core")), "what will load it (transformers)"),
+    Flag(
+        "--format",
+        Choice(("transformers", "megatron-core", "megatron-lm")),
+        "what will load it (transformers); megatron-lm is the whole run, with its optimizer, for Megatron-LM's --load",
+    ),
+    Flag("--megatron-adam", Choice(("fused", "torch")), "the Adam that Megatron-LM will use (as it would choose here)"),
     Flag("--dtype", Choice(("bf16", "fp16", "fp32")), "of the weights (the run's)"),
     Flag("--shard-gigabytes", POSITIVE, "the size of a safetensors file, which is held in memory (2)"),
     Flag("--seq-length", SIZE, "stands for --max-position-embeddings where that is neither given nor recorded"),
@@ -53,6 +58,10 @@ def export_main(argv: Sequence[str]) -> None:
     args = Arguments(argv, EXPORT)
     require_one_process("export-hf")
     args.require("output")
+    if args["format"] == "megatron-lm":
+        _export_run(args)
+        return
+    args.refuse_without(False, "--format megatron-lm", "megatron_adam")
     stock = args["format"] == "megatron-core"
     args.refuse_without(not stock, "--format transformers", "shard_gigabytes")
     args.take({"distributed_backend": "gloo"})
@@ -66,3 +75,18 @@ def export_main(argv: Sequence[str]) -> None:
 
     shard_bytes = int(args.get("shard_gigabytes", 2) * 1e9)
     export_model(config, Path(args["output"]), args.get("dtype", config.precision.dtype), stock, shard_bytes)
+
+
+def _export_run(args: Arguments) -> None:
+    args.require("load")
+    taken = ("load", "ckpt_step", "output", "format", "dtype", "megatron_adam")
+    args.refuse_without(False, "another --format", *(key for key in args.given if key not in taken))
+    if args["dtype"] not in (None, "bf16", "fp16", "fp32"):
+        args.errors.append(f"{args.show('dtype')} needs --format transformers")
+    args.raise_errors()
+    from megatron.fp8lm.mcore_compat import import_core
+
+    import_core()
+    from megatron.fp8lm.convert.megatron_run import export_run
+
+    export_run(Path(args["load"]), args["ckpt_step"], Path(args["output"]), args["dtype"], args["megatron_adam"])

@@ -29,6 +29,8 @@ Values = Callable[[str], torch.Tensor]  # a parameter as it is exported, by our 
 
 
 def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard_bytes: int) -> None:
+    if stock:
+        for_megatron.check_model(config.model, for_megatron_lm=False)
     tokenizer = build_tokenizer(config.tokenizer)
     described = (
         None if stock else architectures.write_config(config.model, config.model.embeddings(tokenizer.vocab_size))

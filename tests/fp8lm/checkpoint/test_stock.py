@@ -137,8 +137,9 @@ def test_no_pickle_in_a_checkpoint_runs(stock, tmp_path):
     assert "loaded the weights" in launch(f"{LAYOUTS['llama'][0]} --load {folder}").said
 
     checkpoint = Checkpoint(folder)
-    chunks = checkpoint._shards.tensors[f"weight.{name}"].chunks
-    chunks[0] = chunks[0]._replace(file="common.pt", start=0, length=len(payload.getvalue()))
+    windows = checkpoint._shards.tensors[f"weight.{name}"].windows
+    chunk = windows[0].chunk._replace(file="common.pt", start=0, length=len(payload.getvalue()))
+    windows[0] = windows[0]._replace(chunk=chunk)
     with pytest.raises(DamagedCheckpoint, match="holds no plain tensor"):
         checkpoint.values(name)
 

@@ -1,22 +1,18 @@
 """The flags with which stock Megatron trained a checkpoint, under this project's names.
 
-Megatron pickles its `argparse.Namespace`: in `common.pt` up to megatron-core 0.16, and later as the item `common_state`
-among the chunks. It is read with every class replaced by an inert record, so nothing is imported or called.
+Megatron pickles its `argparse.Namespace` with the state that all ranks share. Reading it runs no code.
 """
 
 from __future__ import annotations
 
-import io
-import pickle
 import typing
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from megatron.fp8lm.checkpoint.megatron_format.index import Record, stored_item
-from megatron.fp8lm.checkpoint.shards import DamagedCheckpoint, read_bytes
+from megatron.fp8lm.checkpoint.megatron_format.index import Index
+from megatron.fp8lm.checkpoint.megatron_format.pickles import Record
 from megatron.fp8lm.config.flags import FLAGS
 from megatron.fp8lm.config.schema import ModelConfig, TokenizerConfig
 from megatron.fp8lm.errors import UserError
@@ -48,31 +44,16 @@ _NEUTRAL = MappingProxyType(
     }
 )
 _NOT_TAKEN = ("attention_backend", "padded_vocab_size")  # matters of the machine and of the layout
-_LARGEST_PICKLE = 1 << 28
-
-
-class _AllInert(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return dict if (module, name) == ("collections", "OrderedDict") else Record
-
-    def persistent_load(self, key: object) -> None:
-        """A tensor's storage, which is not read."""
 
 
 def recorded_arguments(directory: Path) -> dict[str, Any]:
     """Empty if the checkpoint records none, as when `dist_checkpointing.save` was called on a model alone."""
-    common = directory / "common.pt"
-    content = read_bytes(common) if common.exists() else stored_item(directory, "common_state")
-    if content is None:
-        return {}
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:  # what torch.save writes
-            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            state = _AllInert(io.BytesIO(archive.open(name).read(_LARGEST_PICKLE))).load()
-    except Exception as error:  # a broken pickle raises nearly anything
-        raise DamagedCheckpoint(f"the arguments that {directory} records cannot be read: {error}") from error
-    state = state[0] if isinstance(state, list) and state else state
-    arguments = state.get("args") if isinstance(state, dict) else None
+    return arguments_in(Index(directory))
+
+
+def arguments_in(index: Index) -> dict[str, Any]:
+    """`recorded_arguments`, from an index that has been read."""
+    arguments = index.common.get("args")
     values = arguments.state if isinstance(arguments, Record) else arguments
     return {_RENAMED.get(key, key): value for key, value in values.items()} if isinstance(values, dict) else {}
 
@@ -84,6 +65,8 @@ def model_settings(arguments: Mapping[str, Any], directory: Path) -> dict[str, A
     values = {name: arguments[name] for name in fields if arguments.get(name) is not None}
     if arguments.get("use_rotary_position_embeddings"):
         values["position_embedding_type"] = "rope"
+    if values.get("add_bias_linear"):
+        values.pop("add_qkv_bias", None)  # implied, and Megatron records it as set
     if arguments.get("group_query_attention") is False and "num_attention_heads" in values:
         values["num_query_groups"] = values["num_attention_heads"]  # Megatron leaves the unused default of 1 there
     for name, value in values.items():

@@ -1,120 +1,126 @@
-"""The weights of a checkpoint that stock megatron-core saved, indexed as ours are.
-
-Its index is a pickle. That is read with every class replaced by an inert record, so nothing is imported or called.
-"""
+"""The index of a checkpoint that stock megatron-core saved: its tensors under our names, and its pickled objects."""
 
 from __future__ import annotations
 
-import io
-import pickle
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron.fp8lm.checkpoint.foreign import LEGACY_ADVICE
 from megatron.fp8lm.checkpoint.manifest import RUN_FILE, Placement, StoredParameter, data_key
+from megatron.fp8lm.checkpoint.megatron_format.pickles import load_index, load_plain
 from megatron.fp8lm.checkpoint.shards import Chunk, DamagedCheckpoint, StoredTensor, read_bytes
 from megatron.fp8lm.errors import UserError
 
-_RECORD_MODULES = ("torch.distributed.checkpoint.", "megatron.core.dist_checkpointing.", "pathlib.")
-_RECORD_NAMES = ("torch.serialization._get_layout", "builtins.getattr")  # some Pythons pickle enums through getattr
 _WEIGHTS = re.compile(r"(embedding|decoder|output_layer)\..*(weight|bias)(_w|_v)?")
-# Transformer Engine fuses each norm into the product after it, and megatron-core saves both specs under those names.
+# Transformer Engine fuses each norm into the GEMM after it, and megatron-core saves both specs under those names.
 FUSED_NORMS = (
     ("self_attention.linear_qkv.layer_norm_", "input_layernorm."),
     ("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."),
 )
 
 
-class Record:
-    """Stands for any class, function or object that a pickle asks for, and keeps only the state that it is given."""
+class Index:
+    """`tensors` and `objects` have Megatron's keys, and `weights` our names. Raises `DamagedCheckpoint`."""
 
-    state: Any = None
+    def __init__(self, directory: Path) -> None:
+        if any(directory.glob("mp_rank_*")):
+            raise UserError(f"{directory} is in Megatron's legacy format: {LEGACY_ADVICE}")
+        self.directory = directory
+        self.tensors: dict[str, StoredTensor] = {}
+        self.objects: dict[str, Chunk] = {}
+        content = read_bytes(directory / ".metadata")
+        with self._parsing():
+            self._list(load_index(content))
+        self.weights = self.by_parameter("")
+        if not self.weights:
+            raise DamagedCheckpoint(f"{directory} has no {RUN_FILE}, and no weights of megatron-core's GPT either")
 
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        pass
+    @property
+    def has_optimizer(self) -> bool:
+        return any("optimizer" in key for key in (*self.tensors, *self.objects))
 
-    def __repr__(self) -> str:
-        return "an object"
+    @property
+    def parameters(self) -> dict[str, StoredParameter]:
+        """The weights, described as in a checkpoint of ours."""
+        return {
+            name: StoredParameter(tensor.shape, {"weight": None}, {0: Placement.whole(tensor.shape)})
+            for name, tensor in self.weights.items()
+        }
 
-    def __setstate__(self, state: object) -> None:
-        self.state = state
+    def by_parameter(self, prefix: str) -> dict[str, StoredTensor]:
+        """The tensors whose keys are a weight's after `prefix`, by our name for that weight."""
+        found: dict[str, StoredTensor] = {}
+        with self._parsing():
+            for key, tensor in self.tensors.items():
+                name = key.removeprefix(prefix).removeprefix("model.").removeprefix("module.")
+                if key.startswith(prefix) and _WEIGHTS.fullmatch(name):
+                    for fused, plain in FUSED_NORMS:
+                        name = name.replace(fused, plain)
+                    found.update(_by_layer(name, tensor))
+            return _join_gate_and_up(found)
 
-    def __call__(self, *arguments: object) -> Record:
-        return Record()
+    @functools.cached_property
+    def common(self) -> dict[str, Any]:
+        """What all ranks share: in `common.pt` up to megatron-core 0.16, and later among the chunks."""
+        state = self.file("common.pt") or self.item("common_state")
+        return state if isinstance(state, dict) else {}
 
-    def __setitem__(self, key: object, value: object) -> None:
-        """How a pickle fills a mapping."""
+    def file(self, name: str) -> Any:
+        """The plain content of a file that `torch.save` wrote, or None if there is none."""
+        path = self.directory / name
+        return self._plain(read_bytes(path), name) if path.exists() else None
 
-    def extend(self, items: object) -> None:
-        """How a pickle fills a list."""
+    def item(self, key: str) -> Any:
+        """The plain content of an object that was saved among the chunks, or None if there is none."""
+        chunk = next((chunk for name, chunk in self.objects.items() if name.split("/")[0] == key), None)
+        if chunk is None:
+            return None
+        shards = self._plain(read_bytes(self.directory / chunk.file, chunk.start, chunk.length), key)
+        return shards[0] if isinstance(shards, list) and shards else None
 
+    def _plain(self, content: bytes, name: str) -> Any:
+        try:
+            return load_plain(content)
+        except Exception as error:
+            raise DamagedCheckpoint(f"{name} in {self.directory} cannot be read: {error}") from error
 
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        full = f"{module}.{name}"
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-            return vars(torch)[name]
-        if full in ("torch.Size", "collections.OrderedDict"):
-            return tuple if name == "Size" else dict
-        if full in _RECORD_NAMES or full.startswith(_RECORD_MODULES):
-            return Record
-        raise pickle.UnpicklingError(f"it asks for {full}, which no checkpoint needs")
+    def _list(self, fields: dict[str, Any]) -> None:
+        places = {
+            (at.state["fqn"], at.state.get("offset")): place.state for at, place in fields["storage_data"].items()
+        }
+
+        def chunk(key: str, offsets: Any = None, sizes: Any = ()) -> Chunk:
+            place = places[key, offsets]
+            if Path(file := place["relative_path"]).name != file:
+                raise ValueError(f"it places {key} in {file!r}, which is not one of its files")
+            return Chunk(offsets or (), sizes, file, int(place["offset"]), int(place["length"]), None)
+
+        for key, record in fields["state_dict_metadata"].items():
+            if not record.state:
+                self.objects[key] = chunk(key)
+                continue
+            chunks = [chunk(key, box.state["offsets"], box.state["sizes"]) for box in record.state["chunks"]]
+            self.tensors[key] = StoredTensor(record.state["size"], record.state["properties"].state[0], chunks)
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        """Any error in reading or in walking the index is damage."""
+        try:
+            yield
+        except Exception as error:
+            path = self.directory / ".metadata"
+            raise DamagedCheckpoint(f"{path} is not the index of a torch_dist checkpoint: {error}") from error
 
 
 def stock_index(directory: Path) -> tuple[dict[str, StoredParameter], dict[str, StoredTensor], bool]:
     """The weights under this project's names, and whether an optimizer's state lies beside them."""
-    if any(directory.glob("mp_rank_*")):
-        raise UserError(f"{directory} is in Megatron's legacy format: {LEGACY_ADVICE}")
-    with _index(directory) as index:
-        has_optimizer = any("optimizer" in key for key in index["state_dict_metadata"])
-        weights = _join_gate_and_up(dict(pair for item in _weights(index) for pair in _by_layer(*item)))
-    if not weights:
-        raise DamagedCheckpoint(f"{directory} has no {RUN_FILE}, and no weights of megatron-core's GPT either")
-    parameters = {
-        name: StoredParameter(tensor.shape, {"weight": None}, {0: Placement.whole(tensor.shape)})
-        for name, tensor in weights.items()
-    }
-    return parameters, {data_key(name, "weight"): tensor for name, tensor in weights.items()}, has_optimizer
-
-
-def stored_item(directory: Path, key: str) -> bytes | None:
-    """The pickled object that was saved among the chunks under `key`, still pickled."""
-    with _index(directory) as index:
-        places = [place.state for at, place in index["storage_data"].items() if at.state["fqn"].split("/")[0] == key]
-        spans = [(Path(place["relative_path"]).name, int(place["offset"]), int(place["length"])) for place in places]
-    return next((read_bytes(directory / name, start, length) for name, start, length in spans), None)
-
-
-@contextmanager
-def _index(directory: Path) -> Iterator[dict[str, Any]]:
-    """Any error in reading or in walking the index is damage."""
-    path = directory / ".metadata"
-    content = read_bytes(path)
-    try:
-        yield _InertUnpickler(io.BytesIO(content)).load().state
-    except Exception as error:  # a broken pickle raises nearly anything
-        raise DamagedCheckpoint(f"{path} is not the index of a torch_dist checkpoint: {error}") from error
-
-
-def _weights(index: dict[str, Any]) -> Iterator[tuple[str, StoredTensor]]:
-    places = {(at.state["fqn"], at.state.get("offset")): place.state for at, place in index["storage_data"].items()}
-    for key, record in index["state_dict_metadata"].items():
-        name = key.removeprefix("model.").removeprefix("module.")
-        if not _WEIGHTS.fullmatch(name):
-            continue
-        chunks = []
-        for box in record.state["chunks"]:
-            offsets, sizes = box.state["offsets"], box.state["sizes"]
-            place = places[key, offsets]
-            chunks.append(Chunk(offsets, sizes, place["relative_path"], place["offset"], place["length"], None))
-        for fused, plain in FUSED_NORMS:
-            name = name.replace(fused, plain)
-        yield name, StoredTensor(record.state["size"], record.state["properties"].state[0], chunks)
+    index = Index(directory)
+    tensors = {data_key(name, "weight"): tensor for name, tensor in index.weights.items()}
+    return index.parameters, tensors, index.has_optimizer
 
 
 def _by_layer(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
@@ -123,9 +129,11 @@ def _by_layer(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTens
     if stacked is None:
         yield name, tensor
         return
-    for layer in sorted({chunk.offsets[0] for chunk in tensor.chunks}):
-        chunks = [c._replace(offsets=c.offsets[1:], sizes=c.sizes[1:]) for c in tensor.chunks if c.offsets[0] == layer]
-        yield f"decoder.layers.{layer}.{stacked[1]}", StoredTensor(tensor.shape[1:], tensor.dtype, chunks)
+    layers: dict[int, list[Chunk]] = {}
+    for chunk in tensor.chunks:
+        layers.setdefault(chunk.offsets[0], []).append(chunk._replace(offsets=chunk.offsets[1:], sizes=chunk.sizes[1:]))
+    for layer in sorted(layers):
+        yield f"decoder.layers.{layer}.{stacked[1]}", StoredTensor(tensor.shape[1:], tensor.dtype, layers[layer])
 
 
 def _join_gate_and_up(weights: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
