@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron.fp8lm.config.schema import DataConfig, RunConfig
+from megatron.fp8lm.data.document_ends import missing_end_warnings
 from megatron.fp8lm.data.mapping import check_map_count
 from megatron.fp8lm.data.phases import phase_after, phases
 from megatron.fp8lm.data.token_files import TokenFiles, inspect_token_files
@@ -35,9 +36,9 @@ class Sources:
     files: dict[str, TokenFiles]  # by prefix
 
 
-def check_data(config: RunConfig, tokenizer: Tokenizer) -> None:
-    """Raise `UserError` unless the files are whole, fit the tokenizer and can fill every split."""
-    resolve_sources(config, tokenizer)
+def check_data(config: RunConfig, tokenizer: Tokenizer) -> list[str]:
+    """Raise `UserError` unless the files are whole, fit the tokenizer and can fill every split. Returns warnings."""
+    return missing_end_warnings(config.data, resolve_sources(config, tokenizer).files.values(), tokenizer.eod)
 
 
 def resolve_sources(config: RunConfig, tokenizer: Tokenizer, iteration: int | None = None) -> Sources:

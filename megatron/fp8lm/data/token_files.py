@@ -131,6 +131,16 @@ class TokenFiles:
         with open(self.prefix + ".idx", "rb") as index:
             return _read_integer(index, _HEADER.size + 4 * self.sequences + 8 * sequence, 8) // self.dtype.itemsize
 
+    def shows_token(self, token: int) -> bool:
+        """Whether it ends the file or the first sequence, or else is in the probes, as in data that was packed."""
+        size = self.dtype.itemsize
+        with open(self.prefix + ".bin", "rb") as data:
+            for end in self.tokens, self.tokens_before(1):
+                data.seek(max(0, end - 1) * size)
+                if token in np.frombuffer(data.read(size), self.dtype).tolist():
+                    return True
+            return bool((np.frombuffer(_probe(data, self.tokens * size), self.dtype) == token).any())
+
 
 def inspect_token_files(prefix: str) -> TokenFiles:
     """Refuse missing, truncated and mismatched files, reading a bounded part of each."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.stopping import StopConditions
 
@@ -15,7 +17,7 @@ def pretrain(config: RunConfig) -> None:
         from megatron.fp8lm.tokenizer import build_tokenizer
 
         config, tokenizer = with_saved_tokens(config, build_tokenizer(config.tokenizer))
-        check_data(config, tokenizer)
+        config = replace(config, notices=(*config.notices, *check_data(config, tokenizer)))
         import_core()
         from megatron.fp8lm.planning.micro_batch import for_this_machine
 
