@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,25 @@ class Inputs(NamedTuple):
     loss_mask: torch.Tensor
     packing: Packing | None
     whole_loss_mask: torch.Tensor  # with the tokens of the other context-parallel ranks
+
+
+@dataclass
+class DocumentMeter:
+    """Sums over the masked documents that this rank has trained on. Attention's work goes with the squares."""
+
+    tokens: int = 0
+    squared_lengths: int = 0
+
+    def add(self, packing: Packing | None) -> None:
+        if packing is not None and packing.masked:
+            self.tokens += sum(packing.lengths)
+            self.squared_lengths += sum(length * length for length in packing.lengths)
+
+    def take(self) -> torch.Tensor:
+        """Both sums, which then start again."""
+        sums = torch.tensor([float(self.tokens), float(self.squared_lengths)], dtype=torch.float64)
+        self.tokens = self.squared_lengths = 0
+        return sums
 
 
 def finds_documents(config: RunConfig) -> bool:

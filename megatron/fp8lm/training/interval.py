@@ -22,10 +22,16 @@ from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.training.trainer import StepResult, Trainer
 
 
-def flops_per_token(model: ModelConfig, vocab_size: int) -> int:
-    """Of a forward and a backward pass, as Megatron counts them: causal attention at half, and no recomputation."""
+def flops_per_token(model: ModelConfig, vocab_size: int, document_length: float | None = None) -> int:
+    """Of a forward and a backward pass, as Megatron counts them: causal attention at half, and no recomputation.
+
+    Under document masks, `document_length` is the mean over tokens of their document's length.
+    """
     weights = sum(layer.multiplied for layer in outline_layers(model))
-    attention = model.num_layers * model.seq_length * model.num_attention_heads * model.kv_channels
+    length = document_length or model.seq_length
+    reaches = [min(model.window_of(number + 1) or length, length) for number in range(model.num_layers)]
+    keys_twice = sum(reach * (2 - reach / length) for reach in reaches)  # the first queries do not fill their window
+    attention = round(keys_twice) * model.num_attention_heads * model.kv_channels
     head = model.hidden_size * model.embeddings(vocab_size)
     return 6 * (weights + attention + head)
 
@@ -103,6 +109,14 @@ class Interval:
         before, self._stale_so_far = self._stale_so_far, int(total)
         return {"scales_repaired" if trainer.recipe.scaling == "guarded" else "scales_clipped": int(total) - before}
 
+    def _document_length(self) -> float | None:
+        """Collective. As `flops_per_token` takes it."""
+        if not self._trainer.config.data.masks_documents:
+            return None
+        sums = self._trainer.documents.take()
+        dist.all_reduce(sums, group=self._trainer.topology.control)
+        return float(sums[1] / sums[0].clamp_min(1))
+
     def _by_step(self) -> dict[str, list[float]]:
         """So that the report can name the exact step of a spike. A record of one step needs none."""
         results = {result.iteration: result for result in self.results}
@@ -132,7 +146,7 @@ class Interval:
         dist.all_reduce(peak, dist.ReduceOp.MAX, topology.control)
         taken = [result for result in results if not result.skipped] or results
         tokens_per_s = sum(result.samples for result in results) * config.model.seq_length / seconds
-        flops = flops_per_token(config.model, trainer.tokenizer.vocab_size) * tokens_per_s
+        flops = flops_per_token(config.model, trainer.tokenizer.vocab_size, self._document_length()) * tokens_per_s
         tflops = flops / config.parallel.world_size / 1e12
         numbered = enumerate(results, trainer.iteration - len(results) + 1)
         by_step, by_layer = self._by_step(), self._by_layer()

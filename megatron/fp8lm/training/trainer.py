@@ -28,7 +28,7 @@ from megatron.fp8lm.parallel.shared_grads import SharedGradients
 from megatron.fp8lm.parallel.topology import Topology
 from megatron.fp8lm.tokenizer import Tokenizer
 from megatron.fp8lm.training.divergence import DivergenceWatch
-from megatron.fp8lm.training.inputs import prepare
+from megatron.fp8lm.training.inputs import DocumentMeter, prepare
 from megatron.fp8lm.training.loss_scale import LossScale
 from megatron.fp8lm.training.optimizer import build_optimizer
 from megatron.fp8lm.training.timers import Timers
@@ -90,6 +90,7 @@ class Trainer:
         self.watch = DivergenceWatch(config.training, tokenizer.vocab_size)
         self._monitor = Monitor(config, self.model, self.optimizer, topology)
         self.timers = Timers(config, topology)
+        self.documents = DocumentMeter()
 
         core = self.model.core
         core.timers = self.timers if self.timers.is_on else None
@@ -141,6 +142,8 @@ class Trainer:
         tokens, labels, mask, packing, whole_mask = prepare(batch, self.config, self.tokenizer.eod, device, shard)
         if not chunk.post_process:
             return self._monitor.watch_ends(chunk, chunk(tokens, labels, mask, packing)), None
+        if chunk.training:
+            self.documents.add(packing)
         count = mask.sum()
         # The schedule divides by this count, so the context-parallel ranks' losses add up to the micro-batch's mean.
         counted = (count if shard is None else whole_mask.sum()).int()

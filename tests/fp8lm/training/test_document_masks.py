@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,9 +7,11 @@ from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
 
 from megatron.fp8lm.data import Batch
 from megatron.fp8lm.training.inputs import prepare
+from megatron.fp8lm.training.interval import Interval, flops_per_token
+from tests import workers
 from tests.document_runs import EOD, MASKS, PLAIN_MOMENT, batches_for, gradient_error, row, train
 from tests.fp8lm.command_lines import refusal, resolved
-from tests.training_runs import INTERLEAVED, LLAMA, SP, assemble, trainer_for
+from tests.training_runs import INTERLEAVED, LLAMA, SP, VOCABULARY, assemble, trainer_for
 
 
 def each_document_alone(flags):
@@ -58,6 +61,37 @@ def test_each_flag_gives_megatrons_mask_and_positions(mask, positions):
 def test_each_flag_alone_reaches_the_model():
     runs = train(1, "", "--reset-attention-mask", "--reset-position-ids", MASKS)
     assert all(gradient_error(a.gradient, b.gradient) > 0.05 for a, b in itertools.combinations(runs, 2))
+
+
+def _logged_flops_per_token(variants):
+    found = []
+    for flags in variants:
+        with trainer_for(f"{PLAIN_MOMENT} --eval-iters 1 {flags}") as trainer:
+            interval, batches = Interval(trainer), batches_for(trainer)
+            interval.results.append(trainer.train_step(batches))
+            trainer.evaluate(itertools.repeat(next(batches)))  # which is not counted
+            report = interval.report()
+            found.append(2e12 * report.tflops_per_gpu / report.tokens_per_s)
+    return found
+
+
+def test_the_logged_throughput_counts_attention_within_documents_only():
+    tokens = torch.stack([row(index, 16)[:-1] for index in range(4)])
+    ended = (tokens == EOD).int()
+    document = ended.cumsum(1) - ended
+    spared = (document[:, :, None] != document[:, None]).sum() / tokens.numel()  # keys a token, in both directions
+    variants = "", MASKS, f"{MASKS} --context-parallel-size 2", f"{MASKS} {INTERLEAVED} --num-layers 4"
+    whole, replicas, context, deep = workers.run(2, _logged_flops_per_token, variants)[0]
+    assert [replicas, context] == pytest.approx([whole - 6 * 2 * 64 * float(spared)] * 2, abs=200)
+    assert replicas < deep < 2 * replicas
+
+
+def test_a_window_counts_the_keys_that_it_leaves():
+    model = resolved().model
+    distance = torch.arange(32)[:, None] - torch.arange(32)
+    spared = (distance >= 8).sum() / 32 - (32 - 8) / 32 / 2  # Megatron counts the triangle's edge at half
+    windowed = flops_per_token(replace(model, window_size=(7, 0)), VOCABULARY)
+    assert flops_per_token(model, VOCABULARY) - windowed == 12 * 8 * 64 * spared
 
 
 def test_flags_that_change_nothing_are_named():
