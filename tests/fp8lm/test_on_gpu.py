@@ -24,6 +24,7 @@ RUNS = {
     "tensorwise": "--opt-level O4 --fp8-recipe tensorwise --position-embedding-type rope",
     "delayed": "--opt-level O2 --fp8-format hybrid --fp8-recipe delayed",
     "llama": f"--opt-level O4 {LLAMA} --num-attention-heads 4 --ffn-hidden-size 704",
+    "document masks": f"--opt-level O4 {LLAMA} --num-attention-heads 4 --reset-attention-mask",
     "recomputed": "--opt-level O4 --no-master-residual --recompute-granularity full",
 }
 

@@ -43,8 +43,13 @@ def _first_used_in_a_step(flags):
 
 @pytest.mark.parametrize(
     ("flags", "nodes"),
-    [(f"{SP} {PP}", 1), (ZERO, 2), (f"{ZERO} --opt-level O3 --fp8-grad-reduce autoscale", 2)],
-    ids=["TP x PP", "DP in two hops", "DP in one hop across nodes"],
+    [
+        (f"{SP} {PP}", 1),
+        (ZERO, 2),
+        (f"{ZERO} --opt-level O3 --fp8-grad-reduce autoscale", 2),
+        ("--context-parallel-size 2 --cp-comm-type all_gather", 1),
+    ],
+    ids=["TP x PP", "DP in two hops", "DP in one hop across nodes", "CP x DP"],
 )
 def test_a_step_uses_no_group_that_was_not_connected_before_the_model_was_built(flags, nodes):
     assert workers.run(4, _first_used_in_a_step, flags, nodes=nodes) == [(0, 0, 0)] * 4

@@ -22,6 +22,7 @@ LAYOUTS = {
         (MASKS, CP2),
         (MASKS, f"{CP2} {GATHER}"),
         ("--reset-position-ids", f"{CP2} {GATHER}"),
+        (LLAMA, f"{CP2} {GATHER} --no-layer-fusion"),
     ],
     4: [
         ("", CP4),

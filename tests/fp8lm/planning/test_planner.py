@@ -11,6 +11,8 @@ from tests.training_runs import INTERLEAVED, LLAMA, PP, SP, TINY, ZERO, batches_
 
 RECOMPUTED = "--recompute-granularity full --recompute-num-layers 2"
 SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+FOUR_PARTS = "--context-parallel-size 4 --seq-length 512"
+GATHERED = "--context-parallel-size 2 --cp-comm-type all_gather"
 UNEVEN = "--pipeline-model-parallel-size 3 --decoder-first-pipeline-num-layers 1 --decoder-last-pipeline-num-layers"
 ACCOUNTED = (
     "--pipeline-model-parallel-size 3 --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split"
@@ -23,6 +25,8 @@ EXTENDED = {  # GPUs, stage, flags
     "even runs": (40, 0, f"--opt-level O4 {SHARDED} --num-layers 8 --global-batch-size 80"),
     "the embedding alone": (3, 0, f"--opt-level O4 {ACCOUNTED} --num-layers 1 --global-batch-size 8"),
     "uneven chunks, BF16 dW": (3, 2, f"--opt-level O3 --no-fp8-wgrad {UNEVEN} 3 {CHUNKS} --global-batch-size 12"),
+    "context": (12, 0, f"--opt-level O4 {SHARDED} {FOUR_PARTS} --num-layers 3 --global-batch-size 24"),
+    "gathered context": (2, 0, f"--opt-level O3 {GATHERED} --reset-attention-mask --global-batch-size 8"),
     "layers of three kinds": (
         3,
         2,
@@ -71,6 +75,16 @@ def test_a_plan_for_cpus_matches_real_ranks():
     assert [stage.memory.state for stage in plan.stages] == [max(states[:2]), max(states[2:])]
     total = {link: sum(each[link] for each in sent) for link in sent[0]}
     assert plan.wire_bytes_by_link == pytest.approx(total, rel=0.01)
+
+
+def test_context_parallelism_divides_attention_and_prices_its_link():
+    flags = "--opt-level O4 --num-layers 2 --kv-channels 128 --seq-length 8192 --attention-backend flash"
+    whole = planned(flags, 1).micro_batch.gpu
+    assert "context_link" not in whole
+    for method in "--context-parallel-size 2", GATHERED:
+        plan = planned(f"{flags} {method}", 2)
+        assert plan.micro_batch.gpu["attention"] == pytest.approx(whole["attention"] / 2, rel=0.01)
+        assert plan.micro_batch.gpu["context_link"] > 0 and plan.to_json()["wire_bytes_by_link"]["context"] > 0
 
 
 def test_of_uneven_stages_the_heaviest_is_reported():

@@ -31,6 +31,16 @@ def test_the_search_finds_the_fastest_of_all_that_fit(planner):
     assert [found.flags for found in best_layouts(job, planner, count=2)] == fitting[:2]
 
 
+def test_the_search_divides_a_sequence_that_fits_no_other_way(planner):
+    from megatron.fp8lm.planning.search import best_layouts
+
+    fixed = "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --micro-batch-size 1"
+    job = Job.of(f"{MODEL} {fixed} --seq-length 8192 --recompute-granularity selective".split(), 2)
+    needed = planner.plan(job.config()).memory.peak
+    cluster = Cluster(assumptions=Assumptions(usable=0.8 * needed / Cluster().gpu.memory_bytes))
+    assert [found.flags for found in best_layouts(job, planner_on(cluster))] == ["--context-parallel-size 2"]
+
+
 def test_the_largest_model_fits_and_no_deeper_or_wider_one_does(planner):
     from megatron.fp8lm.planning.search import largest_model
 

@@ -62,6 +62,7 @@ def test_loss_and_gradient_are_transformers_on_each_example_alone(models, name, 
         ("gpt2", f"{SP} {ZERO} --micro-batch-size 2 --recompute-granularity selective", 4),
         ("gpt2", "--pipeline-model-parallel-size 4 --recompute-granularity full", 4),
         ("llama", f"{INTERLEAVED} {SP}", 4),
+        ("gpt2", "--context-parallel-size 2 --cp-comm-type all_gather --micro-batch-size 2", 2),
     ],
 )
 def test_every_layout_trains_as_one_process_does(models, name, layout, ranks, tmp_path):

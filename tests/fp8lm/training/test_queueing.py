@@ -14,6 +14,7 @@ from tests.training_runs import INTERLEAVED, LLAMA, PP, SP, TINY, TP, VOCABULARY
 
 SMALL = f"{TINY} --num-layers 1"
 DELAYED, TENSORWISE = "--fp8-recipe delayed", "--fp8-recipe tensorwise"
+CP = "--context-parallel-size 2"
 
 
 @contextlib.contextmanager
@@ -44,6 +45,8 @@ JOBS = {
     "O2, one scale a tensor": (f"--opt-level O2 {TENSORWISE} {ZERO} --calculate-per-token-loss", 4, 4, 3),
     "O2 among many replicas": (f"--opt-level O2 {ZERO}", 40, 40, 1),
     "O3, SP and the first stage": (f"--opt-level O3 {DELAYED} {SP} {PP} {ZERO} --num-layers 2", 8, 2, 0),
+    "O4, context all-to-all": (f"--opt-level O4 {CP} {ZERO} --reset-attention-mask", 4, 2, 1),
+    "O4, gathered context": (f"--opt-level O4 {LLAMA} {CP} {SP} {ZERO} --reset-attention-mask", 4, 1, 3),
     "O4, the last interleaved stage": (f"--opt-level O4 {LLAMA} {TP} {INTERLEAVED} {ZERO} --num-layers 4", 8, 2, 7),
 }
 
