@@ -32,13 +32,13 @@ _COLLECTIVES = "all_to_all_single", "all_gather_single", "all_gather_into_tensor
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, mask: None, scale: None, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         batch, heads, positions, channels = q.shape
         return q.new_empty(positions, batch, heads, channels).permute(1, 2, 0, 3)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return torch.empty_like(grad), torch.empty_like(grad), torch.empty_like(grad)
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, None, torch.empty_like(grad), torch.empty_like(grad), torch.empty_like(grad)
 
 
 class _Arrived:
