@@ -44,6 +44,7 @@ top_saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 # Operators.
 foreach_copy_ = torch._foreach_copy_
+scaled_grouped_mm = torch._scaled_grouped_mm  # F.scaled_grouped_mm runs the same kernels, and cannot be traced
 assert_async = torch._assert_async
 unsafe_view = torch.ops.aten._unsafe_view
 flash_attention_forward = torch.ops.aten._flash_attention_forward

@@ -57,6 +57,17 @@ def has_mxfp8_products(target: Target) -> bool:
     return not is_gpu(target) or (_capability(target)[0] >= 10 and _has_toolkit(target, (12, 8)))
 
 
+def has_grouped_products(target: Target, scaling: str) -> bool:
+    """Whether PyTorch has one GEMM for all experts: in BF16 ("native"), in "mxfp8", or under one scale an operand."""
+    major = _capability(target)[0]
+    if scaling == "mxfp8":  # its kernel comes from a library that a build may leave out
+        built = isinstance(target, Gpu) or any(
+            name in torch.__config__.show() for name in ("-DUSE_MSLK", "-DUSE_FBGEMM_GENAI")
+        )
+        return major == 10 and built
+    return major in (9, 10) if scaling == "native" else major == 9 and scaling != "blockwise"
+
+
 def _has_toolkit(target: Target, release: tuple[int, int]) -> bool:
     return isinstance(target, Gpu) or tuple(map(int, (torch.version.cuda or "0").split(".")[:2])) >= release
 
