@@ -40,7 +40,7 @@ class _Norm(torch.autograd.Function):
 
 
 def statistics_for(tokens: torch.Tensor) -> torch.Tensor:
-    return tokens.new_empty(len(tokens), 2, dtype=torch.float32)
+    return tokens.new_empty(tokens.shape[0], 2, dtype=torch.float32)
 
 
 class Norm(nn.Module):
