@@ -109,11 +109,16 @@ def test_a_blend_in_a_file_is_the_blend_on_the_command_line(tmp_path):
         ("--data-args-path F.absent", "", "cannot be read"),
         ("--data-args-path F --data-path a", "b", "exclude each other"),
         ("--per-split-data-args-path F --valid-data-path a", '{"train": "b"}', "exclude each other"),
-        ("--per-split-data-args-path F", '{"train": "a", "validation": "b"}', 'at most "valid"'),
+        ("--per-split-data-args-path F", '{"train": "a", "validation": "b"}', "key 'validation' is none"),
         ("--per-split-data-args-path F", '{"train": [[1, "a"]]}', "a flat list"),
         ("--per-split-data-args-path F", "[" * 100_000, "not valid JSON"),
+        ("--data-args-path F", "1 a\n\n1 b\nc\n1 d", "line 4 has 'c' in place of a weight"),
+        ("--data-args-path F", "1 a\r\n2\r\n", "line 2 ends with a weight"),
+        ("--data-args-path F", "# the web\n1 a", "line 1 has a comment"),
+        ("--data-args-path F", "a\nb\0", "line 2 has .* cannot be a file's name"),
+        ("--per-split-data-args-path F", '{"train": "a", "test": ["\\ud800"]}', '"test" has .* a file.s name'),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_a_bad_blend_file_is_one_mistake(tmp_path, flags, content, message):
     (tmp_path / "f").write_text(content)

@@ -81,10 +81,6 @@ FEATURES = (
     ),
     Feature("taken batches from the calling script", "--dataloader-type:external --train-full-dataset"),
     Feature(
-        "stopped attention, or restarted positions, at the end of each document",
-        "--reset-attention-mask --reset-position-ids --dataloader-inter-document-masking",
-    ),
-    Feature(
         "rearranged samples to teach filling in the middle",
         "--fim-data",
         options="""
