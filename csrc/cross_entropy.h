@@ -26,6 +26,7 @@ struct CrossEntropy {
     int64_t ranks;
     const float* weights;  // null where no gradient is wanted
     float* losses;
+    float z_loss;  // the gradient is also that of z_loss * logsumexp^2
 
     // The column of a row's label, or -1.
     FP8_INLINE int64_t label_column(int64_t row) const {
@@ -43,6 +44,12 @@ struct CrossEntropy {
             whole.sum += shard.sum * expf(shard.peak - whole.peak), whole.target += shard.target;
         }
         return whole;
+    }
+
+    // The factor on exp(logit - peak) in a row's gradient.
+    FP8_INLINE float gain(float weight, const Softmax& softmax) const {
+        if (z_loss != 0) weight *= 1 + 2 * z_loss * (logf(softmax.sum) + softmax.peak);
+        return weight / softmax.sum;
     }
 
     FP8_INLINE void report(int64_t row, const Softmax& softmax) const {

@@ -54,12 +54,20 @@ struct Formulas {
         return SLOPE ? M::fma(x * s, 1.0f - s, s) : x * s;
     }
 
+    // `positive_part` drops a NaN, and the product with x keeps it.
+    template <bool SLOPE>
+    FP8_FORMULA Number squared_relu(Number x) {
+        return SLOPE ? M::positive_part(x) * 2.0f : M::positive_part(x) * x;
+    }
+
     template <bool SLOPE>
     FP8_FORMULA void activate(Function function, Values& v) {
         if (function == GELU) {
             FP8_NUMBERS(i) v[i] = gelu<SLOPE>(v[i]);
         } else if (function == GELU_TANH) {
             FP8_NUMBERS(i) v[i] = gelu_tanh<SLOPE>(v[i]);
+        } else if (function == SQUARED_RELU) {
+            FP8_NUMBERS(i) v[i] = squared_relu<SLOPE>(v[i]);
         } else {
             FP8_NUMBERS(i) v[i] = silu<SLOPE>(v[i]);
         }
@@ -161,7 +169,7 @@ struct Formulas {
         return v;
     }
 
-    // SwiGLU's backward pass gives the gate's gradient and then the other half's, side by side.
+    // A gated function's backward pass gives the gate's gradient and then the other half's, side by side.
     FP8_FORMULA bool in_second_half(const Produce& job, int64_t column) {
         return job.columns > job.source.columns && column >= job.source.columns;
     }

@@ -36,7 +36,8 @@ struct Rotation {
     uint32_t batch, group_queries, channels, half;
 };
 
-enum Function : int { COPY, NORM, GELU, GELU_TANH, SWIGLU, UNROTATE };
+// GeGLU is GELU_TANH with an `up`.
+enum Function : int { COPY, NORM, GELU, GELU_TANH, SWIGLU, UNROTATE, SQUARED_RELU };
 
 // A function of each element, taken a square at a time. With `grad`, an activation function's backward pass.
 struct Produce {

@@ -19,6 +19,12 @@ LLAMA = """
     --position-embedding-type rope --normalization RMSNorm --swiglu --ffn-hidden-size 96 --disable-bias-linear
     --group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights
 """
+QWEN3 = f"{LLAMA} --qk-layernorm"
+OLMO2 = f"{QWEN3} --qk-layernorm-across-heads --norm-placement post"
+GEMMA3 = f"""
+    {QWEN3.replace("--swiglu", "--geglu")} --norm-placement both --apply-layernorm-1p --scale-embeddings
+    --softmax-scale 0.2 --window-size 4,0 --window-attn-skip-freq 2 --window-rotary-base 50
+"""
 TP, SP = "--tensor-model-parallel-size 2", "--tensor-model-parallel-size 2 --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2"
 INTERLEAVED = f"{PP} --num-layers-per-virtual-pipeline-stage 1"

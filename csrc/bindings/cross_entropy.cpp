@@ -10,10 +10,11 @@ struct CrossEntropyKernels {
     template <class Place>
     static void define(py::module_ m) {
         m.def("cross_entropy", [](int64_t place, Fields logits, int64_t labels, int64_t first, int64_t words,
-                                  int64_t own, int64_t shards, int64_t ranks, int64_t weights, int64_t losses) {
+                                  int64_t own, int64_t shards, int64_t ranks, int64_t weights, int64_t losses,
+                                  float z_loss) {
             start<Place>(CrossEntropy{matrix(logits), reinterpret_cast<const int64_t*>(labels), first, words,
                                       reinterpret_cast<Softmax*>(own), reinterpret_cast<const Softmax*>(shards), ranks,
-                                      floats_at(weights), floats_at(losses)},
+                                      floats_at(weights), floats_at(losses), z_loss},
                          place);
         });
     }

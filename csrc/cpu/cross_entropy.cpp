@@ -38,7 +38,7 @@ Softmax softmax_of(const CrossEntropy& job, int64_t row) {
 
 void write_gradient(const CrossEntropy& job, int64_t row, const Softmax& softmax) {
     const int64_t label = job.label_column(row);
-    const float weight = job.weights[row], gain = weight / softmax.sum;
+    const float weight = job.weights[row], gain = job.gain(weight, softmax);
     for (int64_t column = 0; column < job.logits.columns; column += EDGE) {
         const Span span{row, column, extent(job.logits.columns, column)};
         Tile tile;

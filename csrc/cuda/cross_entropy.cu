@@ -65,7 +65,7 @@ FP8_DEVICE void process_row(const CrossEntropy& job) {
     if (!threadIdx.x) job.report(row, softmax);
     if (!job.weights) return;
     const int64_t label = job.label_column(row), last = (logits.columns - 1) / WIDTH * WIDTH;
-    const float weight = job.weights[row], gain = weight / softmax.sum;
+    const float weight = job.weights[row], gain = job.gain(weight, softmax);
     for (int64_t column = last - threadIdx.x * WIDTH; column >= 0; column -= blockDim.x * WIDTH) {
         const Span span{row, column, width_before(logits.columns, column)};
         Values v = unpack(fetch<WORDS>(logits, span), F);

@@ -56,7 +56,8 @@ class AdamStep:
     weight_decay: float
 
 
-Activation = Literal["gelu", "gelu_tanh", "swiglu"]
+Activation = Literal["gelu", "gelu_tanh", "swiglu", "geglu", "squared_relu"]
+GATED = "swiglu", "geglu"  # these multiply a function of the gate by a second input, `up`
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ def reference_cross_entropy(
     losses: torch.Tensor,
     weights: torch.Tensor | None = None,
     statistics: torch.Tensor | None = None,
+    z_loss: float = 0.0,
 ) -> None:
     """`cross_entropy` in plain PyTorch."""
     if statistics is None:
@@ -64,8 +65,9 @@ def reference_cross_entropy(
     if weights is None:
         return
     columns, held = _label_columns(labels, first, words)
+    gains = weights * (1 + 2 * z_loss * (total.log() + peak)) / total
     for rows in _stripes(logits) if words else ():
-        grad = (logits[rows, :words].float() - peak[rows, None]).exp_().mul_((weights / total)[rows, None])
+        grad = (logits[rows, :words].float() - peak[rows, None]).exp_().mul_(gains[rows, None])
         logits[rows, :words] = grad.scatter_add_(1, columns[rows], torch.where(held[rows], -weights[rows, None], 0.0))
     logits[:, words:] = 0
 
@@ -87,7 +89,7 @@ def softmax_statistics(logits: torch.Tensor, labels: torch.Tensor, first: int, w
     call, fields = _operands(logits, labels, first, words)
     if out.shape != (call.rows, STATISTICS):
         raise ValueError(f"out must have shape {(call.rows, STATISTICS)}, but has {tuple(out.shape)}")
-    if not call.launch("cross_entropy", *fields, call.floats(out, "out", out.numel()), 0, 0, 0, 0):
+    if not call.launch("cross_entropy", *fields, call.floats(out, "out", out.numel()), 0, 0, 0, 0, 0.0):
         reference_statistics(logits, labels, first, words, out)
 
 
@@ -100,10 +102,12 @@ def cross_entropy(
     losses: torch.Tensor,
     weights: torch.Tensor | None = None,
     statistics: torch.Tensor | None = None,
+    z_loss: float = 0.0,
 ) -> None:
     """Write each row's loss. Given `weights`, overwrite the logits with the gradient of sum(weights * losses).
 
-    `statistics` are those of all shards, [ranks, rows, 3]. Without them the rows are whole.
+    `statistics` are those of all shards, [ranks, rows, 3]. Without them the rows are whole. With `z_loss`, the gradient
+    is that of losses + z_loss * logsumexp(logits)^2. The losses that are written leave that term out.
     """
     call, fields = _operands(logits, labels, first, words)
     shards = 0, 0
@@ -112,5 +116,6 @@ def cross_entropy(
             raise ValueError(f"statistics must be [ranks, {call.rows}, 3], but are {list(statistics.shape)}")
         shards = call.floats(statistics, "statistics", statistics.numel()), len(statistics)
     weighted = 0 if weights is None else call.floats(weights, "weights", call.rows)
-    if not call.launch("cross_entropy", *fields, 0, *shards, weighted, call.floats(losses, "losses", call.rows)):
-        reference_cross_entropy(logits, labels, first, words, losses, weights, statistics)
+    written = call.floats(losses, "losses", call.rows)
+    if not call.launch("cross_entropy", *fields, 0, *shards, weighted, written, float(z_loss)):
+        reference_cross_entropy(logits, labels, first, words, losses, weights, statistics, z_loss)

@@ -75,7 +75,16 @@ _ACCUMULATE_TILES = 18.8
 _REDUCE, _REDUCE_TILES = (11.7, 19.2), (4.5, 8.0)  # for each part and for an FP8 result, from 2 and 8 parts
 _ADAMW_FP8, _ADAMW_PLAIN = 216.2, 159.3  # at O2, which takes 10 more than O4, and at O0
 # Each with the argument whose elements it counts.
-_FIXED = MappingProxyType({"transpose": ("source", 6.7), "rotate": ("packed", 10.9), "cross_entropy": ("logits", 22.9)})
+_FIXED = MappingProxyType(
+    {
+        "transpose": ("source", 6.7),
+        "rotate": ("packed", 10.9),
+        "rotate_heads": ("source", 10.9),
+        "cross_entropy": ("logits", 22.9),
+    }
+)
+# These have only the general kernel and were not counted: each is priced as the nearest function that was.
+_PRICED_AS = MappingProxyType({"geglu": "swiglu", "squared_relu": "gelu_tanh"})
 # The argument that has the input's shape. RoPE's backward pass has three.
 _INPUTS = MappingProxyType(
     {
@@ -94,7 +103,7 @@ def _has_usual_formats(given: Mapping[str, Any]) -> bool:
 
 def _function(name: str, given: Mapping[str, Any]) -> str:
     if name.startswith("activate"):
-        return name.replace("activate", given["kind"])
+        return name.replace("activate", _PRICED_AS.get(given["kind"], given["kind"]))
     if name == "add_norm":
         return "norm" if "addend" not in given else "add_norm" if "norm_gain" in given else "add"
     return "recast" if name == "cast" else name
@@ -103,7 +112,7 @@ def _function(name: str, given: Mapping[str, Any]) -> str:
 def _producer_slots(name: str, given: Mapping[str, Any], *, specialised: bool) -> float:
     function = _function(name, given)
     drops = bool(given.get("dropout_probability"))
-    table = _SPECIALISED if specialised and not drops else _GENERAL
+    table = _SPECIALISED if specialised and not drops and given.get("kind") not in _PRICED_AS else _GENERAL
     rows, columns = "target_scale" in given, "transposed_scale" in given
     one_scale = (rows or columns) and given["target_block" if rows else "transposed_block"] == "TENSOR"
     each = table[function, "fp8" if "source_scale" in given else "plain"][rows + 2 * columns + 3 * one_scale]

@@ -279,3 +279,9 @@ class ProducerOperands(Operands):
             self._angles(sin, "sin", positions, half),
             *(batch, heads // groups, channels, half),
         )
+
+    def queries_alone(self, heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Record:
+        """`rotation` for one group whose packed row ends before its key, so that every head turns."""
+        queries, _, _, *rest = self.rotation(Rotation(heads, heads[:, :, :1], None, cos, sin), written=True)
+        self.resize(self.rows, heads.shape[2] * heads.shape[3])
+        return queries, (), (), *rest

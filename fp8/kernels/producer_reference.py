@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fp8.formats import BLOCK_SIZE, Block, Format, scale_for
 from fp8.kernels import striped
-from fp8.kernels.arguments import Activation, Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import GATED, Activation, Dropout, Norm, Outputs, Rotation
 from fp8.kernels.reference import _load, _mix
 from fp8.qtensor import QTensor
 
@@ -66,6 +66,21 @@ def _biased(source: QTensor, up: QTensor | None, bias: torch.Tensor | None) -> l
     return inputs if bias is None else [x + part for x, part in zip(inputs, bias.chunk(len(inputs)), strict=True)]
 
 
+def _function(kind: Activation, x: torch.Tensor) -> torch.Tensor:
+    """Of a gated kind, the function of its gate."""
+    if kind == "squared_relu":
+        return F.relu(x) * x
+    return F.silu(x) if kind == "swiglu" else F.gelu(x, approximate="none" if kind == "gelu" else "tanh")
+
+
+def _function_backward(kind: Activation, x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    if kind == "squared_relu":
+        return 2 * F.relu(x) * grad
+    if kind == "swiglu":
+        return torch.ops.aten.silu_backward(grad, x)
+    return torch.ops.aten.gelu_backward(grad, x, approximate="none" if kind == "gelu" else "tanh")
+
+
 @torch.no_grad()
 def activate(
     kind: Activation,
@@ -80,10 +95,8 @@ def activate(
     for values, copy in zip(x, (saved, saved_up), strict=False):
         if copy is not None:
             _emit(values, Outputs(copy))
-    if kind == "swiglu":
-        _emit(F.silu(x[0]) * x[1], out)
-    else:
-        _emit(F.gelu(x[0], approximate="none" if kind == "gelu" else "tanh"), out)
+    y = _function(kind, x[0])
+    _emit(y * x[1] if kind in GATED else y, out)
 
 
 @torch.no_grad()
@@ -91,10 +104,10 @@ def activate_backward(
     kind: Activation, source: QTensor, up: QTensor | None, bias: torch.Tensor | None, grad: torch.Tensor, out: Outputs
 ) -> None:
     x, g = _biased(source, up, bias), grad.float()
-    if kind == "swiglu":
-        _emit(torch.cat([torch.ops.aten.silu_backward(x[1], x[0]) * g, F.silu(x[0]) * g], 1), out)
+    if kind in GATED:
+        _emit(torch.cat([_function_backward(kind, x[0], x[1]) * g, _function(kind, x[0]) * g], 1), out)
     else:
-        _emit(torch.ops.aten.gelu_backward(g, x[0], approximate="none" if kind == "gelu" else "tanh"), out)
+        _emit(_function_backward(kind, x[0], g), out)
 
 
 def _standardized(x: torch.Tensor, norm: Norm) -> torch.Tensor:
@@ -182,6 +195,11 @@ def rotate(packed: torch.Tensor, rotation: Rotation) -> None:
     rotation.keys.copy_(_turned(grouped[:, :, :, -2], rotation, 1))
     if rotation.values is not None:
         rotation.values.copy_(grouped[:, :, :, -1])
+
+
+@torch.no_grad()
+def rotate_heads(source: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, target: torch.Tensor) -> None:
+    target.copy_(_turned(source.reshape(target.shape), Rotation(target, target, None, cos, sin), 1))
 
 
 @torch.no_grad()

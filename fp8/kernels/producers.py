@@ -1,7 +1,7 @@
 """Entry points of the kernels that compute a GEMM's operand, in FP32, and round it in the same pass.
 
 `producer_reference` says what each computes. Operands follow the rules of `dispatch`, but none may overlap an output,
-except as `rotate` says. Tensors that are not QTensors are plain: FP32, BF16 or FP16.
+except as `rotate` and `rotate_heads` say. Tensors that are not QTensors are plain: FP32, BF16 or FP16.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ from types import MappingProxyType
 import torch
 
 from fp8.kernels import producer_reference as reference
-from fp8.kernels.arguments import Activation, Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import GATED, Activation, Dropout, Norm, Outputs, Rotation
 from fp8.kernels.operands import ProducerOperands, dropout_fields
 from fp8.kernels.operators import operator
 from fp8.qtensor import QTensor
 
 # Numbered as in csrc/producers.h.
 _COPY, _NORM, _UNROTATE = 0, 1, 5
-_ACTIVATIONS = MappingProxyType({"gelu": 2, "gelu_tanh": 3, "swiglu": 4})
+_ACTIVATIONS = MappingProxyType({"gelu": 2, "gelu_tanh": 3, "swiglu": 4, "geglu": 3, "squared_relu": 6})
 _OUTPUTS = "out.target", "out.transposed", "out.amax", "out.sums", "out.guard"
 
 
@@ -41,7 +41,7 @@ def activate(
     saved: QTensor | None = None,
     saved_up: QTensor | None = None,
 ) -> None:
-    """GELU of source + bias, or SwiGLU of a gate and `up`, whose biases lie side by side.
+    """A function of source + bias, or a gated one of a gate and `up`, whose biases lie side by side.
 
     `saved` and `saved_up` take the function's inputs, bias included, in E4M3 with 1x128 blocks.
     """
@@ -54,7 +54,7 @@ def activate(
 def activate_backward(
     kind: Activation, source: QTensor, up: QTensor | None, bias: torch.Tensor | None, grad: torch.Tensor, out: Outputs
 ) -> None:
-    """The gradient of `activate`'s input. SwiGLU's is twice as wide: the gate's, and then that of `up`."""
+    """The gradient of `activate`'s input. A gated one's is twice as wide: the gate's, and then that of `up`."""
     call, first, second = _inputs(kind, source, up, bias, None, None)
     grad_fields = call.plain(grad, "grad")
     call.resize(call.rows, call.columns * (1 if up is None else 2))
@@ -72,8 +72,8 @@ def _inputs(
 ) -> tuple[ProducerOperands, object, object]:
     if kind not in _ACTIVATIONS:
         raise ValueError(f"unknown activation {kind!r}: choose from {', '.join(_ACTIVATIONS)}")
-    if (kind == "swiglu") != (up is not None) or (up is None and saved_up is not None):
-        raise ValueError("swiglu takes a second input, up, and the other activations do not")
+    if (kind in GATED) != (up is not None) or (up is None and saved_up is not None):
+        raise ValueError("swiglu and geglu take a second input, up, and the other activations do not")
     call = ProducerOperands(source.data, "source")
     parts = 1 if up is None else 2
     first = call.matrix(source, "source"), call.vector(bias, "bias", 0, parts), call.saved(saved, "saved")
@@ -171,6 +171,21 @@ def rotate(packed: torch.Tensor, rotation: Rotation) -> None:
     call.idle |= not call.rows
     if not call.launch("rotate", call.plain(packed, "packed"), fields):
         reference.rotate(packed, rotation)
+
+
+@operator("target", replayed=True)
+def rotate_heads(source: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, target: torch.Tensor) -> None:
+    """RoPE of heads that are already unpacked. `source` has a token to a row, and may be a view of `target`.
+
+    `target` and the tables are like those of a `Rotation`. With -sin, this is its own backward pass.
+    """
+    call = ProducerOperands(target, "target", 4)
+    fields = call.queries_alone(target, cos, sin)
+    if source.dtype is not target.dtype:
+        raise TypeError(f"source is {source.dtype}, but the target is {target.dtype}")
+    call.idle |= not call.rows
+    if not call.launch("rotate", call.plain(source, "source"), fields):
+        reference.rotate_heads(source, cos, sin, target)
 
 
 @operator(*_OUTPUTS, replayed=True)

@@ -15,7 +15,7 @@ import torch
 from fp8 import kernels
 from fp8.formats import BLOCK_SIZE, E4M3, Block, Format
 from fp8.kernels import producers
-from fp8.kernels.arguments import Activation, Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import GATED, Activation, Dropout, Norm, Outputs, Rotation
 from fp8.qtensor import QTensor
 
 
@@ -118,8 +118,8 @@ def _first_and_up(inputs: Sequence[QTensor]) -> tuple[QTensor, QTensor | None]:
 
 
 def activation_inputs(kind: Activation, x: torch.Tensor) -> list[QTensor]:
-    """SwiGLU takes gate and up side by side, in that order."""
-    return [QTensor(part) for part in x.chunk(2, 1)] if kind == "swiglu" else [QTensor(x)]
+    """A gated function takes gate and up side by side, in that order."""
+    return [QTensor(part) for part in x.chunk(2, 1)] if kind in GATED else [QTensor(x)]
 
 
 class Activated(_BlockKernel):

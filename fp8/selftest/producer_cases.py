@@ -10,7 +10,7 @@ import torch
 
 from fp8.formats import BF16, BLOCK_SIZE, E4M3, Block, Format
 from fp8.kernels import Noise, producer_reference, producers
-from fp8.kernels.arguments import Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import GATED, Dropout, Norm, Outputs, Rotation
 from fp8.qtensor import QTensor
 from fp8.selftest.harness import Arguments, Case, CaseOperands
 
@@ -71,7 +71,7 @@ def _guarded(headroom: float, make: CaseOperands) -> Arguments:
 
 
 def _activation(kind: str, backward: bool, fmt: Format, make: CaseOperands) -> Arguments:
-    gated = kind == "swiglu"
+    gated = kind in GATED
     inputs = make.matrix(fmt), make.matrix(fmt) if gated else None, None if gated or fmt.scaled else _vector(make)
     if not backward:
         return kind, inputs, _operands(make)
@@ -124,6 +124,11 @@ def _rotate(ops: Any, packed: torch.Tensor, heads: Any) -> None:
     ops.rotate(packed, Rotation(*heads))
 
 
+def _rotate_heads(ops: Any, heads: Any) -> None:
+    source, target, _, cos, sin = heads
+    ops.rotate_heads(source.flatten(2).flatten(0, 1), cos, sin, target)
+
+
 def _rotate_backward(ops: Any, heads: Any, *out: Any) -> None:
     ops.rotate_backward(Rotation(*heads), _out(*out))
 
@@ -146,7 +151,7 @@ PRODUCER_CASES = (
             functools.partial(_activation, kind, backward, fmt),
         )
         for fmt in (BF16, E4M3)
-        for kind in ("gelu", "gelu_tanh", "swiglu")
+        for kind in ("gelu", "gelu_tanh", "swiglu", "geglu", "squared_relu")
         for backward in (False, True)
     ),
     _case("LayerNorm + cast, saving", _add_norm, _normed),
@@ -165,6 +170,7 @@ PRODUCER_CASES = (
     _case("LayerNorm backward + cast", _norm_backward, functools.partial(_norm_gradient, BF16)),
     _case("LayerNorm backward of tiles + cast", _norm_backward, functools.partial(_norm_gradient, E4M3)),
     _case("RoPE", _rotate, lambda make: (_plain(make, _packed_width(make)), _heads(make))),
+    _case("RoPE of unpacked heads", _rotate_heads, lambda make: (_heads(make),)),
     _case(
         "RoPE backward + cast",
         _rotate_backward,

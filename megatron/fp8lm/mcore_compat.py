@@ -60,13 +60,13 @@ def transformer_engine_release(device: torch.device) -> str | None:
     return str(get_te_version()) if HAVE_TE and device.type == "cuda" else None
 
 
-def transformer_engine_layer() -> Any:
+def transformer_engine_layer(*, qk_layernorm: bool = False) -> Any:
     """The spec of megatron-core's own layer. Its module warns about Apex, which that layer does not use."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 
-    return get_gpt_layer_with_transformer_engine_spec()
+    return get_gpt_layer_with_transformer_engine_spec(qk_layernorm=qk_layernorm)
 
 
 def transformer_config(**fields: Any) -> Any:

@@ -100,6 +100,7 @@ SquaresKernel kernel_for(const Produce& job) {
 }  // namespace
 
 bool launched(const Produce& job, Stream stream) {
+    if (job.function == SQUARED_RELU || (job.up.data && job.function != SWIGLU)) return false;
     const int64_t across = job.columns / EDGE, count = job.rows / EDGE * across;
     if (!count || job.dropout.threshold || !outputs_fit(job) || !inputs_fit(job) || !device_has_them()) return false;
     const Rotation& r = job.rotation;

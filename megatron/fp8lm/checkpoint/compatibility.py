@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron.fp8lm.checkpoint.megatron_format.arguments import arguments_in, model_settings
 from megatron.fp8lm.checkpoint.reader import Checkpoint
+from megatron.fp8lm.config.architecture import YARN, model_defaults
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
@@ -21,20 +22,32 @@ _FIXED = (
     "num_query_groups",
     "kv_channels",
     "ffn_hidden_size",
-    "position_embedding_type",
     "normalization",
     "apply_layernorm_1p",
     "swiglu",
+    "geglu",
+    "squared_relu",
+    "qk_layernorm",
+    "qk_layernorm_across_heads",
+    "norm_placement",
+    "scale_embeddings",
     "add_bias_linear",
     "add_qkv_bias",
     "untie_embeddings_and_output_weights",
 )
 # These change what the model computes too, but training on for a longer context changes them on purpose.
 _ADJUSTABLE = (
+    "position_embedding_type",  # only between "rope" and "yarn"
     "rotary_base",
     "rotary_percent",
     "use_rope_scaling",
     "rope_scaling_factor",
+    "rotary_seq_len_interpolation_factor",
+    *YARN,
+    "window_size",
+    "window_attn_skip_freq",
+    "window_rotary_base",
+    "softmax_scale",
     "norm_epsilon",
     "openai_gelu",
 )
@@ -48,11 +61,11 @@ def check_settings(checkpoint: Checkpoint, model: ModelConfig, tokenizer: Tokeni
         recorded = arguments_in(checkpoint.megatron_index)
         saved = model_settings(recorded, checkpoint.directory)
     else:
-        saved = checkpoint.run["config"]["model"]
+        saved = model_defaults() | checkpoint.run["config"]["model"]  # an older one lacks the newer settings
     own = asdict(model)
 
     def changes(names: Collection[str]) -> list[str]:
-        changed = [name for name in names if saved.get(name, own[name]) != own[name]]
+        changed = [name for name in names if _listed(saved.get(name, own[name])) != _listed(own[name])]
         return [f"{name} was {saved[name]} and is {own[name]}" for name in changed]
 
     if not checkpoint.is_stock and saved.get("spec") and model.spec is None:
@@ -61,7 +74,8 @@ def check_settings(checkpoint: Checkpoint, model: ModelConfig, tokenizer: Tokeni
             f"pass --spec {shlex.join(saved['spec'])}"
         )
     learned = ["max_position_embeddings"] if model.position_embedding_type == "learned_absolute" else []
-    if differences := changes([*_FIXED, *learned]):
+    rotary = model.uses_rope and saved.get("position_embedding_type") in ("rope", "yarn")
+    if differences := changes([*_FIXED, *([] if rotary else ["position_embedding_type"]), *learned]):
         raise UserError(f"{checkpoint.directory} holds another architecture: {'; '.join(differences)}")
     notices = [f"the model differs from the checkpoint's: {change}" for change in changes(_ADJUSTABLE)]
     if model.spec is not None and list(model.spec) != saved.get("spec"):
@@ -78,6 +92,11 @@ def check_settings(checkpoint: Checkpoint, model: ModelConfig, tokenizer: Tokeni
     if not checkpoint.run.get("healthy", True):
         notices.append(f"{checkpoint.directory} was saved during a spike of the loss or a divergence")
     return notices
+
+
+def _listed(value: object) -> object:
+    """As JSON gives it back."""
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _stock_notices(recorded: Mapping[str, Any], embeddings: int) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fp8._moved import forwarding
+from megatron.fp8lm.config.architecture import check_architecture_flags, settle_architecture
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.long_context import CONTEXT, resolve_comm_type
 from megatron.fp8lm.config.pipeline import resolve_pipeline
@@ -13,15 +14,11 @@ _TENSOR, _PIPELINE = "tensor_model_parallel_size", "pipeline_model_parallel_size
 
 
 def resolve_model(args: Arguments) -> ModelConfig | None:
-    if args.readable("position_embedding_type"):
-        rotary = ("rotary_base", "rotary_percent", "use_rope_scaling", "no_position_embedding")
-        args.refuse_without(args["position_embedding_type"] == "rope", "--position-embedding-type rope", *rotary)
-    args.refuse_without(args["use_rope_scaling"], "--use-rope-scaling", "rope_scaling_factor")
+    check_architecture_flags(args)
     if args["num_query_groups"] == args["num_attention_heads"]:
         args.ignore_without(args["group_query_attention"], "each head has its own keys anyway", "num_query_groups")
     else:
         args.refuse_without(args["group_query_attention"], "--group-query-attention", "num_query_groups")
-    args.at_most_one("swiglu", "openai_gelu")
     if not args.require("num_layers", "hidden_size", "num_attention_heads", "seq_length"):
         return None
 
@@ -30,7 +27,7 @@ def resolve_model(args: Arguments) -> ModelConfig | None:
         args.errors.append(f"{args.show('hidden_size')} is not a multiple of {args.show('num_attention_heads')}")
         return None
     # SwiGLU has three matrices for GELU's two, so Megatron narrows it to keep the parameter count.
-    ffn = max(64, 8 * hidden // 3 // 64 * 64) if args["swiglu"] else 4 * hidden
+    ffn = max(64, 8 * hidden // 3 // 64 * 64) if args["swiglu"] or args["geglu"] else 4 * hidden
     derived = {"kv_channels": hidden // heads, "ffn_hidden_size": ffn, "max_position_embeddings": args["seq_length"]}
     groups = args.get("num_query_groups", 1) if args["group_query_attention"] else heads
     model = ModelConfig(**derived | args.values_for(ModelConfig, num_query_groups=groups, spec=_spec(args)))
@@ -39,13 +36,7 @@ def resolve_model(args: Arguments) -> ModelConfig | None:
         args.errors.append(f"{args.show('num_attention_heads')} is not a multiple of {args.show('num_query_groups')}")
     if model.seq_length > model.max_position_embeddings:
         args.errors.append(f"{args.show('seq_length')} is above {args.show('max_position_embeddings')}")
-    rotated = int(model.kv_channels * model.rotary_percent)
-    if model.position_embedding_type == "rope" and (rotated == 0 or rotated % 2):
-        args.errors.append(
-            f"RoPE turns pairs of channels, but {args.show('rotary_percent', 1.0)} of a head's "
-            f"{model.kv_channels} (--kv-channels) is {rotated}"
-        )
-    return model
+    return settle_architecture(args, model)
 
 
 def _spec(args: Arguments) -> tuple[str, str] | None:

@@ -53,7 +53,7 @@ def _budget(seq_length: int, micro_batch: int, batch_tokens: int, tokens: int = 
     }
 
 
-# The GPTs are those of FP8-LM (arXiv 2310.18313). The Llamas have the released shapes and the 7B GPT's schedule.
+# The GPTs are those of FP8-LM (arXiv 2310.18313). The others have the released shapes and the 7B GPT's schedule.
 PRESETS: Mapping[str, Mapping[str, Any]] = MappingProxyType(
     {
         "gpt-125m": {**_GPT, **_shape(12, 768, 12), **_budget(2048, 4, 2**20), "lr": 6e-4},
@@ -83,6 +83,19 @@ PRESETS: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "rotary_base": 500000,
             "tokenizer_type": "HuggingFaceTokenizer",
             "vocab_size": 128256,
+        },
+        "qwen3-8b": {
+            **_LLAMA,
+            **_shape(36, 4096, 32),
+            **_budget(4096, 1, 2**22),
+            "ffn_hidden_size": 12288,
+            "group_query_attention": True,
+            "num_query_groups": 8,
+            "qk_layernorm": True,
+            "norm_epsilon": 1e-6,
+            "rotary_base": 1000000,
+            "tokenizer_type": "HuggingFaceTokenizer",
+            "vocab_size": 151936,
         },
     }
 )

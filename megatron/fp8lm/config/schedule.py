@@ -63,9 +63,12 @@ def resolve_length(args: Arguments, batches: BatchSchedule | None) -> int | None
 
 def resolve_optimizer(args: Arguments) -> OptimizerConfig | None:
     args.refuse_without(args["decoupled_lr"], "--decoupled-lr", "decoupled_min_lr")
+    args.refuse_without(args["qk_layernorm"], "--qk-layernorm", "apply_wd_to_qk_layernorm", "no_weight_decay_cond_type")
     if not args.require("lr"):
         return None
     values = args.values_for(OptimizerConfig)
+    if args["no_weight_decay_cond_type"]:
+        values["apply_wd_to_qk_layernorm"] = True
     if args["decoupled_lr"]:
         values.setdefault("decoupled_min_lr", args.get("min_lr", 0.0))
     for low, high in (("min_lr", "lr"), ("lr_warmup_init", "lr"), ("decoupled_min_lr", "decoupled_lr")):

@@ -144,6 +144,7 @@ class OptimizerConfig:
     adam_eps: float = 1e-8
     clip_grad: float = 1.0  # 0 turns clipping off
     embedding_weight_decay: bool = True
+    apply_wd_to_qk_layernorm: bool = False
 
 
 @dataclass(frozen=True)

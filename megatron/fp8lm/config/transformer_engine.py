@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 
 from fp8.recipe import Recipe
+from megatron.fp8lm.config.architecture import model_defaults
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.long_context import CONTEXT, DOCUMENT_KEYS
 from megatron.fp8lm.config.schema import ParallelConfig, RunConfig
@@ -18,6 +19,15 @@ _INSIDE_LAYERS = (
     ("activations", "saved_activations_format"),
     ("tensor_link", "tp_link_format"),
     ("sequence_link", "sp_link_format"),
+)
+_NOT_IN_BASELINE = (
+    "qk_layernorm_across_heads",
+    "norm_placement",
+    "geglu",
+    "squared_relu",
+    "window_size",
+    "softmax_scale",
+    "rotary_seq_len_interpolation_factor",
 )
 
 
@@ -58,6 +68,10 @@ def check_engine_flags(args: Arguments, recipe: Recipe) -> None:
     refused += ["optimize_for"] if args["optimize_for"] == "speed" else []
     refused += [key for key in DOCUMENT_KEYS if args[key]] + [CONTEXT] * (args.get(CONTEXT, 1) > 1)
     args.errors += [f"{args.show(key)} belongs to fp8-lm's own layers: remove it or {_FLAG}" for key in refused]
+    defaults = model_defaults()
+    unwired = [key for key in _NOT_IN_BASELINE if args.get(key, defaults[key]) != defaults[key]]
+    unwired += ["position_embedding_type"] if args["position_embedding_type"] == "yarn" else []
+    args.errors += [f"{args.show(key)} is built only in fp8-lm's own layers: remove {_FLAG}" for key in unwired]
     if recipe.scaling == "delayed" and args["first_last_layers_bf16"]:
         args.errors.append(
             f"with {_FLAG}, --first-last-layers-bf16 needs --fp8-recipe tensorwise or blockwise, not delayed scaling"

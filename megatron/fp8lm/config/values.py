@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -73,4 +75,49 @@ class Text:
         return word
 
 
-Kind = Integer | Real | Choice | Text
+@dataclass(frozen=True)
+class Window:
+    """The tokens that a query sees on each side of its own. Attention is causal, so the second number is 0."""
+
+    metavar = "LEFT,0"
+
+    def __call__(self, word: str) -> tuple[int, int]:
+        left, _, right = (part.strip() for part in word.strip("()[] ").partition(","))
+        if not left.isdecimal() or right != "0":
+            raise ValueError("give the tokens seen before a query's own and 0 after it, as in 4095,0")
+        return int(left), 0
+
+
+@dataclass(frozen=True)
+class LayerPattern:
+    """A period in layers, or a mark for each layer as a Python expression over lists: `([1]*3+[0])*2`."""
+
+    metavar = "N|LIST"
+    longest = 1 << 16
+
+    def __call__(self, word: str) -> int | tuple[int, ...]:
+        if "[" not in word:
+            return Integer(1)(word)
+        try:
+            marks = self._evaluate(ast.parse(word.strip(), mode="eval").body)
+        except (SyntaxError, TypeError, ValueError, RecursionError):
+            marks = None
+        if not isinstance(marks, tuple) or not set(marks) <= {0, 1}:
+            raise ValueError("give a number, or a list of 0s and 1s such as ([1]*3+[0])*2")
+        return marks
+
+    def _evaluate(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Constant) and type(node.value) is int:
+            return node.value
+        if isinstance(node, ast.List):
+            return tuple(map(self._evaluate, node.elts))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Mult):
+            left, right = self._evaluate(node.left), self._evaluate(node.right)
+            if isinstance(node.op, ast.Add):
+                return left + right
+            if math.prod(len(side) if isinstance(side, tuple) else side for side in (left, right)) <= self.longest:
+                return left * right
+        raise ValueError(ast.dump(node))
+
+
+Kind = Integer | Real | Choice | Text | Window | LayerPattern

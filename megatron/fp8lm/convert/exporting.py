@@ -37,14 +37,17 @@ def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard
     )
     with join(config) as topology, staged(output, TRACKER if stock else "config.json", run_inputs(config)) as folder:
         checkpoint, notices = open_checkpoint(config, tokenizer, topology)
-        # Transformers has no gains that count from 1, so they get their 1 before they are rounded.
-        shifted = config.model.apply_layernorm_1p and not stock
-        model = replace(config.model, apply_layernorm_1p=False) if shifted else config.model
+        # Only Gemma's norm weights count from 1 there. Weights move to their origin before they are rounded.
+        model = config.model
+        if described is not None:
+            traits = architectures.FAMILIES[described["model_type"]].traits
+            model = replace(model, apply_layernorm_1p=traits.get("apply_layernorm_1p", False))
+        shift = config.model.apply_layernorm_1p - model.apply_layernorm_1p
         outline = declare_model(
             replace(config, model=model, precision=PrecisionConfig()), Recipe(), tokenizer.vocab_size, topology
         )
         shapes = check_fit(checkpoint, outline, topology)
-        values = _rounded(checkpoint, shapes, dtype, shifted)
+        values = _rounded(checkpoint, shapes, dtype, shift)
         if described is None:
             for_megatron.write(folder, config.model, shapes, values, tokenizer)
             outcome = "megatron-core's torch_dist format; every weight reads back equal"
@@ -56,11 +59,11 @@ def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard
     print(*config.notices, *notices, f"exported {checkpoint.directory} to {output} in {dtype} as {outcome}", sep="\n")
 
 
-def _rounded(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], dtype: str, shifted: bool) -> Values:
+def _rounded(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], dtype: str, shift: int) -> Values:
     def values(name: str) -> torch.Tensor:
         shape = shapes[name]
         precise = checkpoint.values(name, range(shape[0]) if len(shape) > 1 else None)  # a stock vocabulary is padded
-        rounded = (precise + 1 if shifted and name.endswith("layernorm.weight") else precise).to(DTYPES[dtype])
+        rounded = (precise + shift if shift and name.endswith("layernorm.weight") else precise).to(DTYPES[dtype])
         if not all(bound.isfinite() for bound in rounded.aminmax()):
             fix = ": use --dtype bf16" if precise.isfinite().all() else ""
             raise UserError(f"{name} is not finite in {dtype}{fix}")
@@ -74,7 +77,8 @@ def _for_transformers(
 ) -> str:
     model, why = outline.context.model, ""
     _write_description(folder, described, tokenizer, model.max_position_embeddings)
-    if described["model_type"] == "qwen2" and verification.tokenizer_difference(folder, tokenizer):
+    llama_serves = described["model_type"] == "qwen2" and not described["use_sliding_window"]
+    if llama_serves and verification.tokenizer_difference(folder, tokenizer):
         llama = architectures.write_config(model, outline.context.vocab_size, as_llama=True)
         described = llama | {"torch_dtype": described["torch_dtype"]}
         _write_description(folder, described, tokenizer, model.max_position_embeddings)

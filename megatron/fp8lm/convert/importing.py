@@ -19,7 +19,7 @@ from megatron.fp8lm.checkpoint.megatron_format.torch_dist import torch_dist_file
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.resolve import resolve
 from megatron.fp8lm.config.schema import ModelConfig, RunConfig
-from megatron.fp8lm.convert.architectures import CLASSES, read_config
+from megatron.fp8lm.convert.architectures import CLASSES, is_multimodal, read_config
 from megatron.fp8lm.convert.mapping import NAMES, Rule, rules
 from megatron.fp8lm.convert.published import Published, Weights
 from megatron.fp8lm.errors import UserError
@@ -27,6 +27,9 @@ from megatron.fp8lm.inference.flags import NO_TRAINING
 from megatron.fp8lm.tokenizer import Tokenizer
 
 _BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")  # masks and tables, not weights
+# Gemma 3 from 4B on, as Transformers 4 and 5 name its parts.
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
+_LANGUAGE = re.compile(r"^(model\.)?language_model\.")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -59,8 +62,8 @@ def import_model(name: str, save: Path, revision: str | None = None, tokenizer_m
 
     for notice in tokenizer.notices:
         print(notice)
-    if model.max_position_embeddings < described.get("max_position_embeddings", 0):
-        print(f"limited the context to the sliding window, {model.max_position_embeddings:,} tokens")
+    if is_multimodal(described):
+        print("left out the vision tower and its projector: this is the language model alone")
     print(f"imported {name} ({CLASSES[kind]}, {model.num_layers} layers, {FORMAT_OF_DTYPE[dtype].name}) to {final}")
 
 
@@ -78,9 +81,9 @@ def _match(weights: Weights, kind: str, model: ModelConfig, rows: int, name: str
     head, words = f"{names.head}.weight", f"{names.base}{names.words}.weight"
     stored = {}
     for key in weights.kinds:
-        if not _BUFFERS.fullmatch(key):
-            is_head = key in (head, "lm_head.weight")
-            stored[head if is_head else names.base + key.removeprefix(names.base)] = key
+        if not _BUFFERS.fullmatch(key) and not (kind == "gemma3_text" and _VISION.fullmatch(key)):
+            own = _LANGUAGE.sub("", key)
+            stored[head if own in (head, "lm_head.weight") else names.base + own.removeprefix(names.base)] = key
     if not model.untie_embeddings_and_output_weights and head in stored:
         if words not in stored or torch.equal(weights.read(stored[words]), weights.read(stored[head])):
             stored.setdefault(words, stored.pop(head))
@@ -98,11 +101,17 @@ def _match(weights: Weights, kind: str, model: ModelConfig, rows: int, name: str
             raise UserError(f"{stored[part]} has shape {list(found)} in {name}, and {list(shape)} by its config.json")
         if dtype not in _DTYPES:
             raise UserError(f"{stored[part]} is {dtype} in {name}: weights must be FP32, BF16 or FP16")
+    for part in (part for rule in rules(kind, model, rows) if rule.absent for part in rule.parts):
+        if weights.read(stored[part]).any():
+            raise UserError(
+                f"{name} is not supported: its attention_bias is True and {stored[part]} is not zero, and fp8-lm has "
+                "that bias only together with the MLP's"
+            )
     return model, stored
 
 
 def _pieces(mapping: list[Rule], weights: Weights, stored: dict[str, str]) -> Iterator[shards.Piece]:
-    for rule in mapping:
+    for rule in (rule for rule in mapping if not rule.absent):
         values = rule.join(lambda part: weights.read(stored[part]))
         if not all(bound.isfinite() for bound in values.aminmax()):
             raise UserError(f"{' or '.join(stored[part] for part in rule.parts)} holds a NaN or an infinity")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import torch
@@ -12,14 +12,9 @@ from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS
 
 POSITION_EMBEDDINGS, OUTPUT_LAYER = "embedding.position_embeddings.weight", "output_layer.weight"
-_LAYER = (
-    "input_layernorm",
-    "self_attention.linear_qkv",
-    "self_attention.linear_proj",
-    "pre_mlp_layernorm",
-    "mlp.linear_fc1",
-    "mlp.linear_fc2",
-)
+_QKV, _PROJECTION = "self_attention.linear_qkv", "self_attention.linear_proj"
+_Q_NORM, _K_NORM = "self_attention.q_layernorm", "self_attention.k_layernorm"
+_LAYER = "input_layernorm", _QKV, _PROJECTION, "pre_mlp_layernorm", "mlp.linear_fc1", "mlp.linear_fc2"
 
 
 @dataclass(frozen=True)
@@ -27,16 +22,24 @@ class _Names:
     base: str  # the prefix of all but the head, which some files leave out
     words: str
     layers: str
-    layer: tuple[str, ...]  # in the order of _LAYER; several tensors are separated by spaces
+    layer: Mapping[str, str]  # theirs by ours; several tensors are separated by spaces
     norm: str
     head: str = "lm_head"
+
+    def changing(self, modules: Mapping[str, str | None]) -> _Names:
+        """With these in each layer, and without those that are None."""
+        return replace(self, layer={ours: name for ours, name in {**self.layer, **modules}.items() if name})
+
+
+def _layer(*names: str) -> dict[str, str]:
+    return dict(zip(_LAYER, names, strict=True))
 
 
 _LLAMA = _Names(
     "model.",
     "embed_tokens",
     "layers",
-    (
+    _layer(
         "input_layernorm",
         "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
         "self_attn.o_proj",
@@ -46,14 +49,22 @@ _LLAMA = _Names(
     ),
     "norm",
 )
+_QWEN3 = _LLAMA.changing({_Q_NORM: "self_attn.q_norm", _K_NORM: "self_attn.k_norm"})
+_GEMMA3 = _QWEN3.changing(
+    {
+        "post_attention_layernorm": "post_attention_layernorm",
+        "pre_mlp_layernorm": "pre_feedforward_layernorm",
+        "post_mlp_layernorm": "post_feedforward_layernorm",
+    }
+)
 _GPT2 = _Names(
-    "transformer.", "wte", "h", ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"), "ln_f"
+    "transformer.", "wte", "h", _layer("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"), "ln_f"
 )
 _NEOX = _Names(
     "gpt_neox.",
     "embed_in",
     "layers",
-    (
+    _layer(
         "input_layernorm",
         "attention.query_key_value",
         "attention.dense",
@@ -64,7 +75,17 @@ _NEOX = _Names(
     "final_layer_norm",
     "embed_out",
 )
-NAMES = MappingProxyType({"gpt2": _GPT2, "gpt_neox": _NEOX, "llama": _LLAMA, "mistral": _LLAMA, "qwen2": _LLAMA})
+NAMES = MappingProxyType(
+    {
+        "gpt2": _GPT2,
+        "gpt_neox": _NEOX,
+        **dict.fromkeys(("llama", "mistral", "ministral", "qwen2"), _LLAMA),
+        "qwen3": _QWEN3,
+        "olmo2": _GEMMA3.changing({"input_layernorm": None, "pre_mlp_layernorm": None}),
+        "gemma3_text": _GEMMA3,
+        "arcee": _LLAMA.changing({"mlp.linear_fc1": "mlp.up_proj"}),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -101,31 +122,38 @@ def rules(kind: str, model: ModelConfig, vocab_size: int) -> list[Rule]:
         )
     linears = _linears(kind, model)
     for index in range(model.num_layers):
-        for module, theirs in zip(_LAYER, names.layer, strict=True):
+        for module, theirs in names.layer.items():
             ours = f"decoder.layers.{index}.{module}"
             modules = [f"{names.base}{names.layers}.{index}.{name}" for name in theirs.split()]
             if module not in linears:
-                found += _norm(ours, modules[0], model)
+                found += _norm(ours, modules[0], model, _norm_width(module, model))
                 continue
             shape, rows = linears[module]
             weights, biases = (
                 {f"{m}.{end}": r for m, r in zip(modules, rows, strict=True)} for end in ("weight", "bias")
             )
             found.append(Rule(f"{ours}.weight", shape, weights, transposed=kind == "gpt2"))
-            biased = model.add_bias_linear or (model.add_qkv_bias and module.endswith("qkv"))
-            # Llama's attention has all of its biases or none.
-            paired = kind == "llama" and model.add_qkv_bias and module.endswith("linear_proj")
-            if biased or paired or names is not _LLAMA:
+            biased = model.add_bias_linear or (model.add_qkv_bias and module == _QKV)
+            # But for Qwen2's, their attention has all of its biases or none.
+            paired = kind != "qwen2" and model.add_qkv_bias and module == _PROJECTION
+            if biased or paired or kind in ("gpt2", "gpt_neox"):
                 found.append(Rule(f"{ours}.bias", shape[:1], biases, absent=not biased))
-    found += _norm("decoder.final_layernorm", names.base + names.norm, model)
+    found += _norm("decoder.final_layernorm", names.base + names.norm, model, hidden)
     if model.untie_embeddings_and_output_weights:
         found.append(Rule(OUTPUT_LAYER, (vocab_size, hidden), {f"{names.head}.weight": None}))
     return found
 
 
-def _norm(ours: str, theirs: str, model: ModelConfig) -> list[Rule]:
+def _norm_width(module: str, model: ModelConfig) -> int:
+    heads = {_Q_NORM: model.num_attention_heads, _K_NORM: model.num_query_groups}
+    if module not in heads:
+        return model.hidden_size
+    return model.kv_channels * (heads[module] if model.qk_layernorm_across_heads else 1)
+
+
+def _norm(ours: str, theirs: str, model: ModelConfig, width: int) -> list[Rule]:
     ends = ("weight", "bias") if model.normalization == "LayerNorm" else ("weight",)
-    return [Rule(f"{ours}.{e}", (model.hidden_size,), {f"{theirs}.{e}": None}) for e in ends]
+    return [Rule(f"{ours}.{e}", (width,), {f"{theirs}.{e}": None}) for e in ends]
 
 
 def _linears(kind: str, model: ModelConfig) -> dict[str, tuple[tuple[int, int], list[torch.Tensor | None]]]:
@@ -142,10 +170,10 @@ def _linears(kind: str, model: ModelConfig) -> dict[str, tuple[tuple[int, int], 
     qkv: list[torch.Tensor | None] = (
         [None] if kind == "gpt_neox" else [torch.cat(apart)] if kind == "gpt2" else [*apart]
     )
-    fc1: list[torch.Tensor | None] = [*torch.arange(2 * inner).chunk(2)] if model.swiglu else [None]
+    fc1: list[torch.Tensor | None] = [*torch.arange(2 * inner).chunk(2)] if model.gated else [None]
     return {
-        "self_attention.linear_qkv": ((rows.numel(), hidden), qkv),
-        "self_attention.linear_proj": ((hidden, heads * model.kv_channels), [None]),
+        _QKV: ((rows.numel(), hidden), qkv),
+        _PROJECTION: ((hidden, heads * model.kv_channels), [None]),
         "mlp.linear_fc1": ((len(fc1) * inner, hidden), fc1),
         "mlp.linear_fc2": ((hidden, inner), [None]),
     }

@@ -120,6 +120,8 @@ def _their_logits(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
             parameter.data = mapped[parameter]
 
     for module in model.modules():
+        if hasattr(module, "scalar_embed_scale"):  # Gemma's, which was rounded to the files' dtype
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
         module.register_forward_pre_hook(widen)
         module.register_forward_hook(restore)
     return model.eval()(tokens, use_cache=False).logits[0]

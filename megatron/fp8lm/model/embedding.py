@@ -81,6 +81,8 @@ class Embedding(nn.Module):
     def forward(self, tokens: torch.Tensor, packing: Packing | None = None) -> torch.Tensor:
         """[batch, sequence] ids to [sequence, batch, hidden]; under sequence parallelism, this rank's positions."""
         x = self.word_embeddings(tokens.t())
+        if self.context.model.scale_embeddings:
+            x = x * x.new_full((), x.shape[-1] ** 0.5)  # Gemma's factor is rounded to the model's dtype
         if self.position_embeddings is not None:
             first = self.context.channel.link.rank * len(x) if self.context.sequence_parallel else 0
             if packing is None:

@@ -153,6 +153,7 @@ class Head(nn.Module):
         declared = Declared(partition, "embedding", context.model.init_method_std, tied_to=tied_to)
         self.weight: Any = declared if own_weight else None
         self.product = head_product_for(context.recipe, context.device)
+        self.z_loss = context.model.z_loss_coeff  # it enters the gradients, and not the loss that is returned
         self.probe: LinearProbe | None = None
         self.split, self.link = context.split("column"), context.channel.link
         self.words = sum(length for _, _, length in partition.spans())  # the rows after these are padding
@@ -186,7 +187,7 @@ class Head(nn.Module):
             softmax_statistics(*shard, own)
             gathered = link.run(link.gather_equal(own.view(-1).view(torch.uint8)), own.device)
             statistics = gathered.view(torch.float32).view(link.size, *own.shape)
-        cross_entropy(*shard, losses, weights, statistics)
+        cross_entropy(*shard, losses, weights, statistics, self.z_loss)
 
     def logits(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         """This rank's logits for a few tokens, [tokens, hidden], in their dtype and without gradients."""

@@ -15,9 +15,9 @@ from torch import nn
 
 from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
-from megatron.fp8lm.model.fused import AfterAttention, BeforeAttention, Half, halves_of
+from megatron.fp8lm.model.fused import AfterAttention, BeforeAttention, FeedForward, Half, halves_of, is_pre_norm
 from megatron.fp8lm.model.modules import MLP, Activation, CoreAttention, ParallelLinear, ResidualDropout, SelfAttention
-from megatron.fp8lm.model.norm import Norm
+from megatron.fp8lm.model.norm import Norm, no_norm
 from megatron.fp8lm.model.packing import Packing
 from megatron.fp8lm.model.parameters import Declared, Partition
 
@@ -40,7 +40,7 @@ __all__ = [
 
 
 class Layer(nn.Module, BaseTransformerLayer):
-    """A pre-norm layer. `layer_number` counts from 1 within its chunk, and `offset` layers come before the chunk.
+    """A transformer layer. `layer_number` counts from 1 within its chunk, and `offset` layers come before the chunk.
 
     A subclass replaces modules after calling `__init__`, or overrides `plain`. It builds them from `self.context`
     and `self.rotary`, which have this layer's window and RoPE tables.
@@ -59,15 +59,21 @@ class Layer(nn.Module, BaseTransformerLayer):
         self.config = config
         self.fp8 = self.layer_number - 1 in context.fp8_layers
         self.saves_fp8 = self.fp8 and context.saves_fp8
-        self.input_layernorm = Norm(context.model, saves_fp8=self.saves_fp8)
+        self.input_layernorm = self._norm("pre")
         self.self_attention = SelfAttention(context, rotary, fp8=self.fp8)
-        self.pre_mlp_layernorm = Norm(context.model, saves_fp8=self.saves_fp8)
+        self.post_attention_layernorm = self._norm("post")
+        self.pre_mlp_layernorm = self._norm("pre")
         self.mlp = MLP(context, fp8=self.fp8)
+        self.post_mlp_layernorm = self._norm("post")
         self.dropout = ResidualDropout(context)
 
+    def _norm(self, place: str) -> Any:
+        model = self.context.model
+        return Norm(model, saves_fp8=self.saves_fp8) if model.norm_placement in (place, "both") else no_norm
+
     def plain(self, x: torch.Tensor, packing: Packing | None) -> torch.Tensor:
-        x = x + self.dropout(self.self_attention(self.input_layernorm(x), packing))
-        return x + self.dropout(self.mlp(self.pre_mlp_layernorm(x)))
+        x = x + self.dropout(self.post_attention_layernorm(self.self_attention(self.input_layernorm(x), packing)))
+        return x + self.dropout(self.post_mlp_layernorm(self.mlp(self.pre_mlp_layernorm(x))))
 
     @functools.cached_property
     def halves(self) -> tuple[Half, Half]:
@@ -93,7 +99,8 @@ class Layer(nn.Module, BaseTransformerLayer):
         else:
             x, *heads = BeforeAttention.apply(self, training, x, *before)
             attended = attention.core_attention(*heads, packing)
-        if after is not None:
+        if after is not None and is_pre_norm(self):
             return AfterAttention.apply(self, training, x, attended, *after), None
-        x = x + self.dropout(attention.linear_proj(attended))
-        return x + self.dropout(self.mlp(self.pre_mlp_layernorm(x))), None
+        x = x + self.dropout(self.post_attention_layernorm(attention.linear_proj(attended)))
+        y = self.mlp(self.pre_mlp_layernorm(x)) if after is None else FeedForward.apply(self, training, x, *after)
+        return x + self.dropout(self.post_mlp_layernorm(y)), None

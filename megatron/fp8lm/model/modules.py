@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8.kernels import producers
-from fp8.kernels.arguments import Dropout, Rotation
+from fp8.kernels.arguments import GATED, Dropout, Rotation
 from fp8.linear.activations import compact
 from fp8.linear.function import linear
 from fp8.linear.fused_casts import Recast
@@ -26,7 +26,7 @@ from fp8.parameter.state import Kind
 from fp8.probes import LinearProbe
 from megatron.fp8lm.model.attention import Rotary, attend, attend_packed, rotate
 from megatron.fp8lm.model.context import Context
-from megatron.fp8lm.model.norm import activation_for, by_token
+from megatron.fp8lm.model.norm import activation_for, by_token, qk_norm
 from megatron.fp8lm.model.packing import Packing
 from megatron.fp8lm.model.parameters import Declared, Partition
 from megatron.fp8lm.model.span_attention import attend_spans
@@ -141,6 +141,8 @@ class SelfAttention(nn.Module):
         rows = (model.num_attention_heads + 2 * model.num_query_groups) * model.kv_channels
         qkv_bias = model.add_bias_linear or model.add_qkv_bias
         self.linear_qkv = ParallelLinear(context, "column", (rows, model.hidden_size), bias=qkv_bias, fp8=fp8)
+        self.q_layernorm: Any = qk_norm(context, model.num_attention_heads, saves_fp8=fp8 and context.saves_fp8)
+        self.k_layernorm: Any = qk_norm(context, model.num_query_groups, saves_fp8=fp8 and context.saves_fp8)
         self.core_attention = CoreAttention(context)
         shape = model.hidden_size, model.num_attention_heads * model.kv_channels
         self.linear_proj = ParallelLinear(context, "row", shape, bias=model.add_bias_linear, fp8=fp8)
@@ -155,25 +157,33 @@ class SelfAttention(nn.Module):
         return self.core_attention(rotate(q, *self.tables), rotate(k, *self.tables), v, packing)
 
     def project(self, x: torch.Tensor) -> Heads:
-        """This rank's queries, keys and values, before RoPE."""
+        """This rank's queries, keys and values, after any QK-norm and before RoPE."""
         model = self.context.model
         queries = model.num_attention_heads // model.num_query_groups
         grouped = self.linear_qkv(x).unflatten(2, (-1, queries + 2, model.kv_channels))
-        return tuple(part.flatten(2, 3).contiguous() for part in grouped.split([queries, 1, 1], 3))
+        q, k, v = (part.flatten(2, 3).contiguous() for part in grouped.split([queries, 1, 1], 3))
+        return self.q_layernorm(self.norm_rows(q)).view(q.shape), self.k_layernorm(self.norm_rows(k)).view(k.shape), v
 
-    def unpack(self, packed: torch.Tensor, batch: int) -> Heads:
-        """For the fused path: `project`'s split and RoPE in one kernel. The heads may lie in `packed`, QKV's output."""
+    def norm_rows(self, heads: torch.Tensor) -> torch.Tensor:
+        """With a last dimension that QK-norm takes as one: a head, or all of this rank's."""
+        return heads.flatten(2) if self.context.model.qk_layernorm_across_heads else heads
+
+    def unpack(self, packed: torch.Tensor, batch: int, *, split_only: bool = False) -> Heads:
+        """For the fused path: `project`'s split and RoPE in one kernel. The heads may lie in `packed`, QKV's output.
+
+        With `split_only` nothing turns, and each of the three is contiguous.
+        """
         model = self.context.model
         queries = model.num_attention_heads // model.num_query_groups
         grouped = packed.view(len(packed) // batch, batch, -1, queries + 2, model.kv_channels)
-        if queries == 1:  # attention reads the heads where they lie
+        if queries == 1 and not split_only:  # attention reads the heads where they lie
             q, k, v = (grouped.select(3, slot) for slot in range(3))
             if self.tables[0] is not None:
                 producers.rotate(packed, Rotation(q, k, None, *self.tables))
             return q, k, v
         positions, _, groups = grouped.shape[:3]
         q, k, v = (packed.new_empty(positions, batch, n * groups, model.kv_channels) for n in (queries, 1, 1))
-        producers.rotate(packed, Rotation(q, k, v, *self.tables))
+        producers.rotate(packed, Rotation(q, k, v) if split_only else Rotation(q, k, v, *self.tables))
         return q, k, v
 
 
@@ -185,9 +195,11 @@ class Activation(nn.Module):
         self.kind, self.saves_fp8 = kind, saves_fp8
 
     def function(self, x: torch.Tensor) -> torch.Tensor:
-        if self.kind == "swiglu":
+        if self.kind in GATED:
             gate, up = x.chunk(2, -1)
-            return F.silu(gate) * up
+            return (F.silu(gate) if self.kind == "swiglu" else F.gelu(gate, approximate="tanh")) * up
+        if self.kind == "squared_relu":
+            return F.relu(x).square()
         return F.gelu(x, approximate="tanh" if self.kind == "gelu_tanh" else "none")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -199,7 +211,7 @@ class MLP(nn.Module):
         super().__init__()
         model = context.model
         hidden, inner, bias = model.hidden_size, model.ffn_hidden_size, model.add_bias_linear
-        parts = 2 if model.swiglu else 1  # gate and up
+        parts = 2 if model.gated else 1  # gate and up
         self.activation = activation_for(model)
         self.linear_fc1 = ParallelLinear(context, "column", (parts * inner, hidden), bias=bias, fp8=fp8, parts=parts)
         self.activation_func = Activation(self.activation, saves_fp8=fp8 and context.saves_fp8)

@@ -94,6 +94,7 @@ def engine_config(config: RunConfig, recipe: Recipe, dtype: torch.dtype) -> Any:
         activation_func=F.silu if model.swiglu else functools.partial(F.gelu, approximate="tanh") if tanh else F.gelu,
         add_bias_linear=model.add_bias_linear,
         add_qkv_bias=model.add_qkv_bias,
+        qk_layernorm=model.qk_layernorm,
         hidden_dropout=model.hidden_dropout,
         attention_dropout=model.attention_dropout,
         recompute_granularity=config.training.recompute_granularity,
@@ -210,7 +211,7 @@ def exchange_layers(
         ours = chunk.decoder
         block = chunk.decoder = EngineBlock(
             core,
-            TransformerBlockSubmodules([transformer_engine_layer()] * len(ours.layers)),
+            TransformerBlockSubmodules([transformer_engine_layer(qk_layernorm=model.qk_layernorm)] * len(ours.layers)),
             pre_process=chunk.pre_process,
             post_process=chunk.post_process,
             pg_collection=topology.groups,

@@ -90,6 +90,11 @@ def add_declared(
         options = token.get("defaults", {}) | options
         plain = dict.fromkeys(_OPTIONS, False) | {"normalized": not options.get("special", False)}
         added[text] = {"id": ids[text], "content": text, **{name: options.get(name, plain[name]) for name in _OPTIONS}}
+    # Gemma 3's text models share a tokenizer whose last token, for images, only the larger models have.
+    last = next(reversed(added.values()), {})
+    needed = {token["content"] for token in declared if token.get("must_exist")}
+    if embeddings and last.get("id") == embeddings and last.get("special") and last["content"] not in needed:
+        left_out.append(repr(added.pop(last["content"])["content"]))
     notices = [f"as in Transformers, added tokens are numbered without gaps: {_some(moved)}"] if moved else []
     notices += [f"left out tokens that the model has no embedding for: {_some(left_out)}"] if left_out else []
     tokens = list(added.values())

@@ -14,15 +14,23 @@ from fp8.parameter.main_grad import Clock
 from fp8.parameter.state import ParameterState, slot_of
 from megatron.fp8lm.config.schema import OptimizerConfig, ParallelConfig, RunConfig
 from megatron.fp8lm.model.build import Model
-from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS
+from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS, Entry
 from megatron.fp8lm.parallel.topology import Topology
+
+
+def _is_decayed(entry: Entry, config: OptimizerConfig) -> bool:
+    if entry.name.startswith("embedding."):  # a tied output layer has this name too
+        return config.embedding_weight_decay
+    if ".q_layernorm." in entry.name or ".k_layernorm." in entry.name:
+        return config.apply_wd_to_qk_layernorm
+    return entry.slot.parameter.dim() > 1
 
 
 def _parameter_groups(model: Model, config: OptimizerConfig) -> list[dict[str, Any]]:
     """As in Megatron: no decay on vectors, and a learning rate of their own for embedding and output layer."""
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
     for entry in model.entries:
-        decayed = entry.slot.parameter.dim() > 1
+        decayed = _is_decayed(entry, config)
         decoupled = config.decoupled_lr is not None and entry.name in (WORD_EMBEDDINGS, "output_layer.weight")
         rates = {"max_lr": config.decoupled_lr, "min_lr": config.decoupled_min_lr} if decoupled else {}
         group = groups.setdefault((decayed, decoupled), {"params": [], "wd_mult": float(decayed), **rates})

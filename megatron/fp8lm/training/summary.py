@@ -9,7 +9,7 @@ import torch
 from fp8 import kernels
 from fp8.conversion.summary import describe_product, describe_state
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.model.attention import describe_attention, has_varlen_kernel
+from megatron.fp8lm.model.attention import describe_attention, describe_window, has_varlen_kernel
 from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.model.transformer_engine import describe_engine
 from megatron.fp8lm.training.trainer import Trainer
@@ -74,6 +74,7 @@ def summarize(trainer: Trainer) -> str:
         "layer GEMMs": "\n".join(sorted(layers)).replace("the model's dtype", dtype),
         "output GEMM": head,
         "attention": f"{dtype}; {describe_attention(config.model, device)}",
+        "sliding window": describe_window(config.model, model.context.dtype, device),
         "saved activations": f"linear inputs as multiplied; norm and activation inputs {dtype}"
         if trainer.recipe.activations == "native"
         else "norm and activation inputs e4m3, from which their outputs are rebuilt; other linear inputs as multiplied",

@@ -113,7 +113,7 @@ def test_the_export_of_a_checkpoint_that_records_nothing_takes_the_flag_that_it_
         (RECORDED, "--finetune --apply-layernorm-1p", 2, "apply_layernorm_1p was False and is True"),
         (RECORDED, "--finetune --num-attention-heads 4", 2, "num_attention_heads was 2 and is 4"),
         (RECORDED | {"rotary_interleaved": True}, "--finetune", 2, "rotary_interleaved = True, which fp8-lm does not"),
-        (RECORDED | {"position_embedding_type": "yarn"}, "--finetune", 2, "position_embedding_type = 'yarn'"),
+        (RECORDED | {"position_embedding_type": "mrope"}, "--finetune", 2, "position_embedding_type = 'mrope'"),
         (None, "--finetune --num-layers 2", 2, "lacks decoder.layers.1."),
         (None, "--finetune --use-checkpoint-args", 2, "records no model"),
     ],

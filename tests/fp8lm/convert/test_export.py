@@ -153,6 +153,10 @@ def test_a_qkv_bias_with_a_tokenizer_that_is_not_qwens_is_exported_as_a_llama(tm
     assert "LlamaForCausalLM" in said and "not a Qwen2, because" in said
     load = transformers.AutoModelForCausalLM.from_pretrained
     torch.testing.assert_close(load(tmp_path / "out")(TOKENS).logits, load(tmp_path / "published")(TOKENS).logits)
+    run(f"import-hf --model {tmp_path}/out --save {tmp_path}/again")
+    first, second = (Checkpoint(tmp_path / name / "iter_0000000") for name in ("checkpoint", "again"))
+    assert first.parameters.keys() == second.parameters.keys()
+    assert all(torch.equal(first.values(name), second.values(name)) for name in first.parameters)
 
 
 def _load_into_stock(folder, flags):

@@ -9,7 +9,17 @@ from megatron.fp8lm.convert.published import Published
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.preprocess import train_tokenizer_main
 from tests.fp8lm.checkpoint.test_stock import MakesDirectory
-from tests.fp8lm.published import MODELS, VOCABULARY, imported, logits, publish, refusal, run, write_lines
+from tests.fp8lm.published import (
+    MODELS,
+    VOCABULARY,
+    imported,
+    logits,
+    logits_of_each,
+    publish,
+    refusal,
+    run,
+    write_lines,
+)
 from tests.training_runs import PP, TP
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -33,10 +43,12 @@ def test_logits_are_transformers_and_the_weights_come_back(name, tmp_path):
     torch.testing.assert_close(tensors_in(tmp_path / "again"), tensors_in(tmp_path / "published"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama3"])
-def test_logits_are_the_same_under_tensor_and_pipeline_parallelism(name, tmp_path):
-    model = imported(name, tmp_path)
-    assert_same_logits(logits(f"--load {tmp_path}/checkpoint {TP} {PP}", TOKENS, ranks=4), model)
+def test_logits_are_the_same_under_tensor_and_pipeline_parallelism(tmp_path):
+    names = "gpt2", "llama3", "mistral", "qwen3_long", "olmo2", "gemma3"
+    models = [imported(name, tmp_path / name) for name in names]
+    variants = [f"--load {tmp_path}/{name}/checkpoint {TP} {PP}" for name in names]
+    for found, model in zip(logits_of_each(variants, TOKENS, ranks=4), models, strict=True):
+        assert_same_logits(found, model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -116,8 +128,11 @@ _LLAMA = {"model_type": "llama", "intermediate_size": 8, **MODELS["llama"][1]}
         ({"n_layer": 3}, "holds transformer.h.3."),
         ({"n_positions": 64}, "wpe.weight has shape [96, 64]"),
         ({"vocab_size": 100}, "too few for its tokenizer's 259"),
-        ({**_LLAMA, "rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
-        ({**_LLAMA, "attention_bias": True}, "attention_bias is True"),
+        ({**_LLAMA, "rope_scaling": {"type": "dynamic"}}, "rope_type is 'dynamic'"),
+        ({**_LLAMA, "rope_scaling": {"type": "linear"}}, "factor must be a number, not None"),
+        ({**_LLAMA, "model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types must be"),
+        ({**_LLAMA, "model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
+        ({**_LLAMA, "mlp_bias": True}, "attention_bias is False"),
         ({**_LLAMA, "model_type": "gpt_neox"}, "use_parallel_residual is True"),
     ],
 )

@@ -15,6 +15,7 @@ from megatron.fp8lm.checkpoint.megatron_format.index import Index
 from megatron.fp8lm.checkpoint.megatron_format.pickles import Record
 from megatron.fp8lm.config.flags import FLAGS
 from megatron.fp8lm.config.schema import ModelConfig, TokenizerConfig
+from megatron.fp8lm.config.values import LayerPattern, Window
 from megatron.fp8lm.errors import UserError
 
 _RENAMED = MappingProxyType(
@@ -33,16 +34,13 @@ _NEUTRAL = MappingProxyType(
         "no_rope_freq": None,
         "num_experts": None,
         "qk_l2_norm": False,
-        "qk_layernorm": False,
         "quick_geglu": False,
         "rotary_interleaved": False,
-        "rotary_seq_len_interpolation_factor": None,
         "softmax_type": "vanilla",
-        "squared_relu": False,
         "use_mup": False,
-        "window_size": None,
     }
 )
+_OFF_IF_NONE = ("window_size", "window_attn_skip_freq", "rotary_seq_len_interpolation_factor", "softmax_scale")
 _NOT_TAKEN = ("attention_backend", "padded_vocab_size")  # matters of the machine and of the layout
 
 
@@ -63,6 +61,7 @@ def model_settings(arguments: Mapping[str, Any], directory: Path) -> dict[str, A
     foreign = [key for key, neutral in _NEUTRAL.items() if arguments.get(key) not in (None, neutral)]
     fields = [name for name in typing.get_type_hints(ModelConfig) if name not in _NOT_TAKEN]
     values = {name: arguments[name] for name in fields if arguments.get(name) is not None}
+    values |= {name: None for name in _OFF_IF_NONE if name in arguments and name not in values}
     if arguments.get("use_rotary_position_embeddings"):
         values["position_embedding_type"] = "rope"
     if values.get("add_bias_linear"):
@@ -71,7 +70,7 @@ def model_settings(arguments: Mapping[str, Any], directory: Path) -> dict[str, A
         values["num_query_groups"] = values["num_attention_heads"]  # Megatron leaves the unused default of 1 there
     for name, value in values.items():
         try:
-            values[name] = _as_flag(name, value)
+            values[name] = None if value is None else _as_flag(name, value)
         except ValueError:
             foreign.append(name)
     if foreign:
@@ -93,6 +92,8 @@ def tokenizer_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _as_flag(name: str, value: object) -> Any:
     """`value`, checked as if the user had typed it."""
     flag = FLAGS.get("--" + name.replace("_", "-"))
+    if isinstance(value, list | tuple) and flag is not None and isinstance(flag.kind, Window | LayerPattern):
+        return flag.kind(str(list(value)))
     if not isinstance(value, bool | int | float | str):
         raise ValueError(name)
     if flag is None or flag.kind is None:

@@ -1,8 +1,8 @@
 """Flags for the model's architecture."""
 
-from megatron.fp8lm.config.flags.definition import FRACTION, POSITIVE, SIZE, Flag, field_choice
+from megatron.fp8lm.config.flags.definition import AMOUNT, FRACTION, POSITIVE, SIZE, Flag, field_choice
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.config.values import Choice, Real, Text
+from megatron.fp8lm.config.values import Choice, LayerPattern, Real, Text, Window
 
 MODEL = (
     Flag("--num-layers", SIZE, "required without a preset"),
@@ -19,14 +19,34 @@ MODEL = (
     Flag("--rotary-percent", Real(1, with_zero=False, with_high=True), "the share of each head that rotates (1.0)"),
     Flag("--use-rope-scaling", None, "rescale the low frequencies as Llama 3.1 does"),
     Flag("--rope-scaling-factor", POSITIVE, "(8.0)"),
+    Flag("--rotary-seq-len-interpolation-factor", POSITIVE, "divide RoPE's positions by this: linear scaling"),
+    Flag("--rotary-scaling-factor", POSITIVE, "how far YaRN stretches the context (1.0)"),
+    Flag("--yarn-original-max-position-embeddings", SIZE, "the context before it was stretched (4096)"),
+    Flag("--yarn-beta-fast", POSITIVE, "channels that turn more often than this in that context are kept (32)"),
+    Flag("--yarn-beta-slow", POSITIVE, "channels that turn less often are slowed in full (1)"),
+    Flag("--yarn-correction-range-round-to-int", None, "round those two bounds to whole channels (the default)"),
+    Flag("--no-yarn-correction-range-round-to-int", None, sets=("yarn_correction_range_round_to_int", False)),
+    Flag("--mscale", AMOUNT, "YaRN multiplies queries and keys by 1 + 0.1 × this × ln(factor) (1.0)"),
+    Flag("--mscale-all-dim", AMOUNT, "and divides them by the same of this (0.0)"),
+    Flag("--window-size", Window(), "a query sees LEFT tokens before its own: 4095,0 is a window of 4,096"),
+    Flag("--window-attn-skip-freq", LayerPattern(), "every Nth layer has no window, or those marked 0: [1,1,0]*4"),
+    Flag("--window-rotary-base", SIZE, "give the layers with a window an unscaled RoPE of this base"),
+    Flag("--softmax-scale", POSITIVE, "the factor on attention's logits (1 / sqrt(--kv-channels))"),
+    Flag("--qk-layernorm", None, "normalise each head's queries and keys, before RoPE"),
+    Flag("--qk-layernorm-across-heads", None, "with one norm over all heads together, as in OLMo 2"),
+    Flag("--norm-placement", field_choice(ModelConfig, "norm_placement"), "before attention and MLP, or after (pre)"),
     Flag("--normalization", field_choice(ModelConfig, "normalization"), "(LayerNorm)"),
     Flag("--norm-epsilon", POSITIVE, "(1e-5)"),
     Flag("--apply-layernorm-1p", None, "store a norm's weight as its distance from 1"),
     Flag("--swiglu", None, "a gated MLP in place of GELU"),
+    Flag("--geglu", None, "a gated MLP with GELU's tanh approximation, as in Gemma"),
+    Flag("--squared-relu", None, "max(x, 0)² in place of GELU"),
     Flag("--openai-gelu", None, "GELU by the tanh approximation"),
     Flag("--disable-bias-linear", None, "no biases in linear layers", sets=("add_bias_linear", False)),
     Flag("--add-qkv-bias", None, "keep the bias of the QKV projection"),
     Flag("--untie-embeddings-and-output-weights", None, "give the output layer its own weight"),
+    Flag("--scale-embeddings", None, "multiply the input embeddings by sqrt(hidden), as in Gemma"),
+    Flag("--z-loss-coeff", AMOUNT, "add this × logsumexp(logits)² to each token's training loss (0)"),
     Flag("--make-vocab-size-divisible-by", SIZE, "pad each tensor-parallel shard of the vocabulary (128)"),
     Flag("--padded-vocab-size", SIZE, "embeddings to train and save, with spare ones (the checkpoint's)"),
     Flag("--hidden-dropout", FRACTION, "(0.1)"),

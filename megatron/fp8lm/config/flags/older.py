@@ -5,6 +5,7 @@ from types import MappingProxyType
 from megatron.fp8lm.config.flags.definition import (
     Flag,
 )
+from megatron.fp8lm.config.values import Choice
 
 OLDER = (
     Flag("--msamp", None, "--opt-level O3, unless a level is given"),
@@ -12,6 +13,7 @@ OLDER = (
     Flag("--fp8-e4m3", None, "--fp8-format e4m3", sets=("fp8_format", "e4m3")),
     Flag("--checkpoint-activations", None, "full recompute", sets=("recompute_granularity", "full")),
     Flag("--recompute-activations", None, "selective recompute", sets=("recompute_granularity", "selective")),
+    Flag("--no-weight-decay-cond-type", Choice(("apply_wd_to_qk_layernorm",)), "--apply-wd-to-qk-layernorm"),
     Flag("--use-rotary-position-embeddings", None, "RoPE", sets=("position_embedding_type", "rope")),
     Flag("--no-position-embedding", None, "already so with RoPE"),
 )

@@ -24,6 +24,8 @@ OPTIMIZER = (
     Flag("--weight-decay-incr-style", field_choice(ScheduleConfig, "wd_incr_style"), "(constant)"),
     Flag("--start-weight-decay", AMOUNT),
     Flag("--end-weight-decay", AMOUNT),
+    Flag("--no-embedding-weight-decay", None, "exempt the embeddings", sets=("embedding_weight_decay", False)),
+    Flag("--apply-wd-to-qk-layernorm", None, "decay the norms of queries and keys, unlike other vectors"),
     Flag("--adam-beta1", FRACTION, "(0.9)"),
     Flag("--adam-beta2", FRACTION, "(0.999)"),
     Flag("--adam-eps", POSITIVE, "(1e-8)"),

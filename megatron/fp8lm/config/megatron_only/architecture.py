@@ -19,7 +19,7 @@ FEATURES = (
         options="""
         --q-lora-rank= --kv-lora-rank= --attention-latent-norm-epsilon= --qk-head-dim= --qk-pos-emb-head-dim=
         --v-head-dim= --output-projection-groups= --output-projection-lora-rank= --cache-mla-latents
-        --mla-down-proj-fusion
+        --mla-down-proj-fusion --original-max-position-embeddings=
         """,
     ),
     Feature(
@@ -82,25 +82,13 @@ FEATURES = (
         --mup-width-mult=
         """,
     ),
-    Feature("normalised queries and keys with learned weights", "--qk-layernorm", options="--apply-wd-to-qk-layernorm"),
     Feature("scaled queries and keys to unit length", "--qk-l2-norm"),
     Feature("gated the output of attention", "--attention-output-gate"),
     Feature("bounded attention logits with a tanh", "--attn-logit-softcapping="),
     Feature("added a sink to attention's softmax", "--softmax-type=vanilla"),
-    Feature("set the factor on attention logits", "--softmax-scale="),
-    Feature("limited attention to a sliding window", "--window-size=", options="--window-attn-skip-freq="),
     Feature("rotated neighbouring channels in RoPE, and not the two halves of a head", "--rotary-interleaved"),
-    Feature("divided RoPE's positions by this factor", "--rotary-seq-len-interpolation-factor="),
     Feature("left RoPE out of some layers", "--no-rope-freq="),
-    Feature(
-        "stretched RoPE's frequencies by YaRN",
-        "--rope-type=rope --position-embedding-type:yarn",
-        options="""
-        --no-yarn-correction-range-round-to-int --yarn-beta-fast= --yarn-beta-slow= --yarn-correction-range-round-to-int
-        --yarn-original-max-position-embeddings= --rotary-scaling-factor= --original-max-position-embeddings= --mscale=
-        --mscale-all-dim=
-        """,
-    ),
+    Feature("given latent attention YaRN (for ordinary attention, --position-embedding-type yarn)", "--rope-type=rope"),
     Feature(
         "encoded the time, height and width of image tokens in RoPE",
         "--position-embedding-type:mrope",
@@ -111,7 +99,6 @@ FEATURES = (
         "--position-embedding-type:relative",
         options="--relative-attention-max-distance= --relative-attention-num-buckets=",
     ),
-    Feature("used a squared ReLU in the MLP", "--squared-relu"),
     Feature("used a gated MLP with a sigmoid approximation of GELU", "--quick-geglu"),
     Feature(
         "shifted or clamped the input of the MLP's activation function",

@@ -25,7 +25,7 @@ FEATURES = (
         "--qk-clip",
         options="--qk-clip-alpha= --qk-clip-threshold=",
     ),
-    Feature("applied weight decay to norms' weights", "--rmsnorm-weight-decay-mult=0 --no-weight-decay-cond-type="),
+    Feature("applied weight decay to norms' weights", "--rmsnorm-weight-decay-mult=0"),
     Feature("enlarged short embeddings after each step", "--embedding-min-norm="),
     Feature("drawn the initial embeddings with a standard deviation of their own", "--embedding-init-method-std="),
     Feature("drawn the initial weights from Xavier's uniform distribution", "--init-method-xavier-uniform"),
