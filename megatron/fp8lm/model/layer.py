@@ -80,7 +80,7 @@ class Layer(nn.Module, BaseTransformerLayer):
         """What the fused path can do before attention, and after it."""
         if not self.context.model.layer_fusion:
             return (Half(obstacle="--no-layer-fusion"),) * 2
-        if type(self).plain is not Layer.plain or type(self).forward is not Layer.forward:
+        if type(self).plain is not Layer.plain:
             return (Half(obstacle=f"{type(self).__name__} has its own form"),) * 2
         return halves_of(self)
 

@@ -24,6 +24,7 @@ from fp8.linear.fused_casts import Recast
 from fp8.linear.gemms import product_for
 from fp8.parameter.state import Kind
 from fp8.probes import LinearProbe
+from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.model.attention import Rotary, attend, attend_packed, rotate
 from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.norm import activation_for, by_token, qk_norm
@@ -52,6 +53,8 @@ class ParallelLinear(nn.Module):
         parts: int = 1,
     ) -> None:
         super().__init__()
+        if kind not in ("column", "row", "replicated"):
+            raise UserError(f'a ParallelLinear is "column", "row" or "replicated", and not {kind!r}')
         model = context.model
         role: Kind = "linear" if fp8 else "other"
         # Row layers write to the residual stream, so they start smaller in a deeper model.
@@ -113,9 +116,7 @@ class CoreAttention(nn.Module):
             return checkpoint(self._attend, q, k, v, packing, use_reentrant=False)
         return self._attend(q, k, v, packing)
 
-    def forward(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing | None = None
-    ) -> torch.Tensor:
+    def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing | None) -> torch.Tensor:
         if (shard := self.context.context_parallel) is None:
             return self._attend_saving(q, k, v, packing)
         return shard.attend(functools.partial(self._attend_saving, packing=packing), q, k, v)
@@ -124,8 +125,10 @@ class CoreAttention(nn.Module):
 def _or_core_attention(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Keeps the released call `attention(q, k, v, packing)`, which is now `core_attention`'s."""
 
-    def either(self: SelfAttention, q: torch.Tensor, k: Any = None, v: Any = None, packing: Any = None) -> torch.Tensor:
-        return forward(self, q, packing or k) if v is None else self.core_attention(q, k, v, packing)
+    def either(self: SelfAttention, q: torch.Tensor, k: Any = ..., v: Any = None, packing: Any = ...) -> torch.Tensor:
+        if v is None:  # `packing` has no default: a layer that forgot it would lose its document masks
+            return forward(self, q, *(given for given in (k, packing) if given is not ...))
+        return self.core_attention(q, k, v, None if packing is ... else packing)
 
     return either
 
@@ -148,7 +151,7 @@ class SelfAttention(nn.Module):
         self.linear_proj = ParallelLinear(context, "row", shape, bias=model.add_bias_linear, fp8=fp8)
 
     @_or_core_attention
-    def forward(self, x: torch.Tensor, packing: Packing | None = None) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, packing: Packing | None) -> torch.Tensor:
         return self.linear_proj(self.attend(x, packing))
 
     def attend(self, x: torch.Tensor, packing: Packing | None) -> torch.Tensor:

@@ -108,6 +108,8 @@ class Declared:
     def fault(self) -> str | None:
         """What is wrong with this declaration, to follow the parameter's name in a message."""
         shape, axis = self.partition.shape, self.partition.axis
+        if not isinstance(shape, tuple):
+            return f"has shape {shape!r}, which is no tuple"
         if len(shape) not in (1, 2) or min(shape) < 1 or (self.kind != "vector" and len(shape) != 2):
             return f"has shape {list(shape)}: declare a vector or a matrix, and reshape it in forward"
         if axis is None and self.summed_over not in get_args(SummedOver):

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8._torch_private import tree_leaves
 from fp8.distributed.channel import Channel
 from fp8.recipe import Recipe
 from megatron.fp8lm.config.schema import ModelConfig
@@ -48,6 +49,8 @@ def layer_class(model: ModelConfig) -> type[Layer]:
             f"--spec: {module}.{name} is no subclass of megatron.fp8lm.model.layer.Layer. megatron-core's ModuleSpecs "
             "cannot hold FP8 state: docs/layers.md shows how to write the layer"
         )
+    if found.forward is not Layer.forward:
+        raise UserError(f"--spec: {module}.{name} overrides forward, which is megatron-core's way in: override plain")
     return found
 
 
@@ -68,6 +71,12 @@ def check_layer(layer: nn.Module) -> None:
         )
     for name in layer.state_dict():
         raise UserError(f"{owner}.{name} is a buffer, which no checkpoint holds: register it with persistent=False")
+    for prefix, module in layer.named_modules(prefix=owner):
+        for attribute, value in vars(module).items():
+            if isinstance(value, list | tuple | dict) and any(
+                isinstance(leaf, Declared) for leaf in tree_leaves(value)
+            ):
+                raise UserError(f"{prefix}.{attribute} holds a Declared: give each an attribute of its own")
     named: dict[int, str] = {}
     for name, declared in declarations(layer):
         if named.setdefault(id(declared), name) != name:

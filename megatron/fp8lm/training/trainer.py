@@ -23,6 +23,7 @@ from megatron.fp8lm.health import Monitor
 from megatron.fp8lm.metrics.reports import Health, Origin
 from megatron.fp8lm.model.build import build_model, channel_over
 from megatron.fp8lm.model.gpt import GPT
+from megatron.fp8lm.parallel.declared_sums import DeclaredSums
 from megatron.fp8lm.parallel.pipeline import StageCommunicator
 from megatron.fp8lm.parallel.shared_grads import SharedGradients
 from megatron.fp8lm.parallel.topology import Topology
@@ -84,6 +85,9 @@ class Trainer:
         tied = not config.model.untie_embeddings_and_output_weights
         self._copies = SharedGradients(self.entries, topology, self.recipe, config.parallel.sequence_parallel, tied)
         self.optimizer = build_optimizer(self.model, config, topology, clock, self._copies.slots)
+        self._declared_sums = None
+        if config.model.spec is not None and topology.tp_size > 1 and topology.control is not None:
+            self._declared_sums = DeclaredSums(self.entries, set(self._copies.slots), topology)
         self._schedule = asdict(config.schedule)
         self.scheduler = OptimizerParamScheduler(self.optimizer, **self._schedule)
         self.loss_scale = LossScale(config.precision)
@@ -189,8 +193,12 @@ class Trainer:
         torch.manual_seed(Noise.keyed(optimizer.clock.seed, self.iteration, *place).key)
         totals = self._run_schedule(batches, samples, forward_only=False)
         with self.timers.span("all-grads-sync"):
+            if self._declared_sums is not None:
+                self._declared_sums.before_sum()
             self._copies.sum_gradients()
             optimizer.finish_gradients()
+            if self._declared_sums is not None:
+                self._declared_sums.after_reduction()
         with self.timers.span("loss-all-reduce"):
             topology.sum_over_job(totals)
         if config.training.empty_unused_memory_level >= 1:
@@ -224,6 +232,8 @@ class Trainer:
             launched = self.launch_step(batches, samples)
         loss, grad_norm = launched.tolist()  # the step's one wait for the device
         self.timers.read()
+        if self._declared_sums is not None:
+            self._declared_sums.check()
         skipped = not grad_norm < float("inf")
         hopeless = skipped and not self.loss_scale.can_fall
         self.loss_scale.update(skipped)

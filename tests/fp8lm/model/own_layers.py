@@ -41,3 +41,26 @@ Raw = _adding(lambda context: torch.nn.Linear(4, 4))
 Buffered = _adding(lambda context: torch.nn.BatchNorm1d(4, affine=False))
 Cube = _adding(lambda context: Declared(Partition((2, 2, 2)), summed_over="none"))
 Indivisible = _adding(lambda context: Declared(context.partition((3,), 0)))
+NoTuple = _adding(lambda context: Declared(Partition(4), summed_over="none"))
+Listed = _adding(lambda context: [Declared(Partition((4,)), summed_over="none")])
+Misspelt = _adding(lambda context: ParallelLinear(context, "col", (8, 8), bias=False, fp8=True))
+
+
+class OwnForward(Layer):
+    def forward(self, x):
+        return x
+
+
+def _scaled(summed_over):
+    class Scaled(Layer):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            self.gain = Declared(Partition((self.context.model.hidden_size,)), fill=1.0, summed_over=summed_over)
+
+        def plain(self, x, packing):
+            return super().plain(x, packing) * self.gain
+
+    return Scaled
+
+
+NeverSummed, AlwaysSummed = _scaled("none"), _scaled("tensor")

@@ -3,13 +3,16 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from examples import gated_attention
+from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.planning.miniature import micro_batches
 from megatron.fp8lm.planning.recorder import Outcomes
 from megatron.fp8lm.planning.trace import watched_trainer
 from megatron.fp8lm.training.dry_run import trace_step
 from megatron.fp8lm.training.summary import count_parameters, summarize
+from tests import workers
 from tests.fp8lm.checkpoint.commands import RUN, fp8lm
 from tests.fp8lm.checkpoint.launches import launch
 from tests.fp8lm.planning.jobs import planned
@@ -35,6 +38,31 @@ def test_own_layers_follow_one_process_under_every_layout():
             assert outcome.losses == pytest.approx(alone.losses, rel=5e-3 if "O4" in flags else 1e-5)
             assert outcome.norms == pytest.approx(alone.norms, rel=0.1 if "O4" in flags else 1e-4)
         assert all((alone.final[name] != alone.initial[name]).any() for name in alone.final if "spare" not in name)
+
+
+def _first_step(variants):
+    said = []
+    for flags in variants:
+        with trainer_for(f"{flags} --num-layers 2") as trainer:
+            try:
+                trainer.train_step(batches_for(trainer))
+                said.append(None)
+            except UserError as error:
+                said.append(str(error))
+    return said
+
+
+def test_a_wrong_summed_over_stops_every_rank_at_the_first_step():
+    wrong = f"{OWN} NeverSummed {SP} {ZERO}", f"{OWN} AlwaysSummed {TP} {PP}"
+    right = f"{OWN} NeverSummed {TP} {ZERO}", f"{OWN} AlwaysSummed {SP} {PP}"
+    for drifting, doubled, *rest in workers.run(4, _first_step, wrong + right):
+        assert "layers.0.gain has a different gradient" in drifting and "would count it 2 times" in doubled
+        assert rest == [None, None]
+
+
+def test_attention_cannot_be_called_without_its_packing():
+    with trainer_for("") as trainer, pytest.raises(TypeError, match="packing"):
+        trainer.model.chunks[0].decoder.layers[0].self_attention(torch.zeros(16, 2, 64))
 
 
 def test_the_examples_own_linear_is_in_fp8_and_in_the_table_and_the_health_figures():
@@ -81,6 +109,10 @@ def test_a_checkpoint_never_chooses_the_code_to_import(tmp_path):
         (f"{OWN} Buffered", "Faulty.extra.running_mean is a buffer"),
         (f"{OWN} Cube", "has shape [2, 2, 2]"),
         (f"{OWN} Indivisible --dry-run {TP}", "does not divide into 2"),
+        (f"{OWN} NoTuple", "has shape 4, which is no tuple"),
+        (f"{OWN} Listed", "Faulty.extra holds a Declared"),
+        (f"{OWN} Misspelt", "and not 'col'"),
+        (f"{OWN} OwnForward", "override plain"),
         (f"{OWN} Absent", "has no Absent"),
         (f"{OWN} Norm", "is no subclass of"),
         ("--spec no_such_module Layer", "cannot import no_such_module"),
