@@ -16,7 +16,7 @@ from benchmarks.runs import WORK, record
 
 HELD_OUT = 64  # the file's last records
 FLAGS = """
-    --seq-length 256 --micro-batch-size 3 --train-iters 40 --lr 1e-4 --lr-warmup-iters 4 --adam-beta2 0.95
+    --seq-length 256 --micro-batch-size 2 --train-iters 20 --lr 1e-4 --lr-warmup-iters 2 --adam-beta2 0.95
     --hidden-dropout 0 --attention-dropout 0 --log-interval 1 --num-workers 0 --no-save-optim
 """
 LEVELS = {

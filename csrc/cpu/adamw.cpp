@@ -26,8 +26,12 @@ void load_master(const AdamW& job, const Span& span, Tile& values) {
     if (job.has_residual()) {
         load(job.weight, span, 1.0f, weight);
         const Floats scale = all(*job.weight.scale_at(span.row, span.column));
+        const bool integers = job.weight.format == INT8;
         FP8_UNROLL
-        for (int i = 0; i < VECTORS; ++i) values.v[i] = with_residual(weight.v[i], values.v[i]) * scale;
+        for (int i = 0; i < VECTORS; ++i) {
+            const Floats coarse = weight.v[i], fine = values.v[i];
+            values.v[i] = (integers ? with_residual<INT8>(coarse, fine) : with_residual<E4M3>(coarse, fine)) * scale;
+        }
     } else if (job.weight.block == UNSCALED) {  // a weight that is no longer the master's rounding wins
         Tile rounded = values;
         Scratch scratch;
@@ -91,8 +95,11 @@ void store_weight(const AdamW& job, const Span& span, const Tile& values, Amax a
     Tile coarse;
     load(job.written, span, 1.0f, coarse);
     const Floats inverse = all(1 / *job.written.scale_at(span.row, span.column));
+    const bool integers = job.written.format == INT8;
     const auto residual = [&](int i) FP8_LAMBDA {
-        const Floats steps = rounded_steps(steps_between(values.v[i] * inverse, coarse.v[i]), hashes(counter, i));
+        const Floats x = values.v[i] * inverse, nearest = coarse.v[i];
+        const Floats exact = integers ? steps_between<INT8>(x, nearest) : steps_between<E4M3>(x, nearest);
+        const Floats steps = rounded_steps(exact, hashes(counter, i));
         return _mm256_andnot_ps(is_nan(steps), _mm256_min_ps(_mm256_max_ps(steps, all(-127)), all(127)));
     };
     char* to = job.master.at(span.row, span.column);

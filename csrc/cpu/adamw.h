@@ -38,14 +38,18 @@ FP8_INLINE Floats either_nonzero(Floats m, Floats v) {
 FP8_INLINE Ints master_draws(Ints hashes) { return _mm256_slli_epi32(hashes, 16); }
 FP8_INLINE Ints second_draws(Ints hashes) { return _mm256_add_epi32(hashes, master_draws(hashes)); }
 
-// An E4M3 value plus its residual. Both `coarse` and the result are `shortfall` times too small.
+// A value of format W, E4M3 or int8, plus its residual. Both `coarse` and the result are `shortfall` times too small.
+template <Format W>
 FP8_INLINE Floats with_residual(Floats coarse, Floats residual, float shortfall = 1) {
+    if constexpr (W == INT8) return coarse + residual * all(RESIDUAL_STEP);
     const Floats binade = _mm256_max_ps(masked(coarse, EXPONENT), all(power_of_two(min_exponent(E4M3)) / shortfall));
     return coarse + residual * (binade * all(RESIDUAL_STEP / 8));
 }
 
-// How many of the residual's steps `scaled` lies above an E4M3 value: at most 127 either way from the nearest.
+// How many of the residual's steps `scaled` lies above a value of format W: at most 127 either way from the nearest.
+template <Format W>
 FP8_INLINE Floats steps_between(Floats scaled, Floats coarse) {
+    if constexpr (W == INT8) return (scaled - coarse) * all(RESIDUAL_STEPS);
     // RESIDUAL_STEPS over the spacing, by subtracting exponents.
     const Ints per_unit =
         _mm256_sub_epi32(all32(bits_of(8 * RESIDUAL_STEPS) + (127 << 23)), bits(binade<E4M3>(coarse)));

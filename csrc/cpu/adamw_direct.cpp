@@ -105,8 +105,8 @@ Amax step(const AdamW& job, const Span& span, Tile& values) {
         FP8_UNROLL
         for (int j = 0; j < 2; ++j) {
             if (KEPT == IN_BOTH)
-                value.v[j] =
-                    with_residual(value.v[j], decode_pair<INT8>(residuals, i).v[j], SHORTFALL<W>) * old_values.factor;
+                value.v[j] = with_residual<W>(value.v[j], decode_pair<INT8>(residuals, i).v[j], SHORTFALL<W>) *
+                             old_values.factor;
             values.v[i + j] = value.v[j] * update.decay - update.movement(m.v[i + j], roots.v[i + j]);
             v_range.include(v.v[i + j]);
             range.include(values.v[i + j]);
@@ -157,8 +157,10 @@ DirectStep step_for(const AdamW& job) {
     if (!tiles(m, E4M3)) return nullptr;
     if (tiles(v, FP16)) return tiles(master, FP16) ? step<G, E4M3, FP16, IN_MASTER, FP16> : nullptr;
     if (!tiles(v, E4M3)) return nullptr;
-    if (job.has_residual()) return step<G, E4M3, E4M3, IN_BOTH, E4M3>;
+    if (job.has_residual())
+        return weight.format == INT8 ? step<G, E4M3, E4M3, IN_BOTH, INT8> : step<G, E4M3, E4M3, IN_BOTH, E4M3>;
     if (master.data) return tiles(master, FP16) ? step<G, E4M3, E4M3, IN_MASTER, FP16> : nullptr;
+    if (weight.format == INT8) return step<G, E4M3, E4M3, IN_WEIGHT, INT8>;
     return weight.format == E4M3 ? step<G, E4M3, E4M3, IN_WEIGHT, E4M3> : nullptr;
 }
 
@@ -188,7 +190,7 @@ bool store_e4m3_weight(const AdamW& job, const Span& span, const Tile& values, A
         const auto noted = [&](int i) FP8_LAMBDA {
             // Rounds by adding and subtracting a number whose last place is x's spacing.
             const Floats x = scaled(i), unit = binade<E4M3>(x), magic = all(0x1.8p20f);
-            lacking.v[i] = steps_between(x, _mm256_fnmadd_ps(unit, magic, _mm256_fmadd_ps(unit, magic, x)));
+            lacking.v[i] = steps_between<E4M3>(x, _mm256_fnmadd_ps(unit, magic, _mm256_fmadd_ps(unit, magic, x)));
             return x;
         };
         encode<E4M3>(weight, noted, Nearest{});

@@ -35,8 +35,16 @@ FP8_DEVICE Span span_of_slot(const Share& share, int slot) {
     return span_in(weight, int64_t(share.piece / across) * EDGE + slot, int64_t(share.piece % across) * EDGE);
 }
 
-// The E4M3 binade of x, as its bits: eight times the distance to x's neighbours.
-FP8_DEVICE uint32_t binade(float x) { return larger(bits_of(x) & EXPONENT, bits_of(power_of_two(min_exponent(E4M3)))); }
+// A weight that has a residual is E4M3 or int8. These are its stored values, without their scale.
+FP8_DEVICE Values coarse_values(const Stored& weight, Format format) {
+    return format == INT8 ? unpack(weight, INT8) : unpack(weight, E4M3);
+}
+
+// Eight times the distance from such a value to its neighbours, as its bits. In E4M3 that is the value's binade.
+FP8_DEVICE uint32_t binade(float x, Format format) {
+    const uint32_t exponent = format == INT8 ? 0 : EXPONENT;
+    return larger(bits_of(x) & exponent, bits_of(power_of_two(format == INT8 ? 3 : min_exponent(E4M3))));
+}
 
 // Updates the moments, and returns Adam's step before the rate is applied.
 FP8_DEVICE Values step_moments(const AdamW& job, Span span, uint32_t counter) {
@@ -71,9 +79,10 @@ FP8_DEVICE Values load_master(const AdamW& job, Span span) {
     if (!job.master.data) return decode(weight, job.weight);
     Values values = decode(fetch(job.master, span), job.master);
     if (job.has_residual()) {
-        const Values coarse = unpack(weight, E4M3);
+        const Format format = job.weight.format;
+        const Values coarse = coarse_values(weight, format);
         FP8_EACH (i, WIDTH) {
-            const float unit = float_of(binade(coarse.x[i])) * (RESIDUAL_STEP / 8);
+            const float unit = float_of(binade(coarse.x[i], format)) * (RESIDUAL_STEP / 8);
             values.x[i] = (coarse.x[i] + values.x[i] * unit) * weight.scale;
         }
     } else if (needs_weight) {  // a plain weight that is no longer the master's rounding wins
@@ -108,10 +117,11 @@ FP8_DEVICE void store_weight(const AdamW& job, Span span, Values values, Amax sq
         job.master.data ? encode(values, job.written, scale) : encode(values, job.written, scale, rounding);
     put(job.written, span, weight);
     if (!job.has_residual()) return;
-    const Values coarse = unpack(weight, E4M3);
+    const Format format = job.written.format;
+    const Values coarse = coarse_values(weight, format);
     const float inverse = 1 / scale;
     FP8_EACH (i, WIDTH) {
-        const float per_spacing = float_of(((254 + 3u) << 23) - binade(coarse.x[i]));
+        const float per_spacing = float_of(((254 + 3u) << 23) - binade(coarse.x[i], format));
         const float exact = (values.x[i] * inverse - coarse.x[i]) * per_spacing * RESIDUAL_STEPS;
         values.x[i] = floorf(fmaf(float(rounding.draw(i) >> 16), 1.0f / 65536, exact));
     }

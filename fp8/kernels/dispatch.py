@@ -135,8 +135,8 @@ def adamw_fields(
         master_fields: Fields = ()
     elif master.data.dtype is torch.int8:
         master_fields = call.matrix(master, "master", True)
-        if master_fields[BLOCK] != UNSCALED or weight_fields[FORMAT] != E4M3:
-            raise ValueError("an int8 master is a residual: it has no scales of its own, and needs an e4m3 weight")
+        if master_fields[BLOCK] != UNSCALED or weight_fields[FORMAT] not in (E4M3, INT8):
+            raise ValueError("an int8 master is a residual: it has no scales, and needs an e4m3 or int8 weight")
     else:
         master_fields = call.target(master, "master")
         if master_fields[BLOCK] == TENSOR:

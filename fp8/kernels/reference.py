@@ -11,7 +11,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from fp8.formats import BLOCK_SIZE, E4M3, FP32, INT8, Block, Format, scale_for
+from fp8.formats import BLOCK_SIZE, FP32, INT8, Block, Format, scale_for
 from fp8.kernels.arguments import AdamStep, Noise
 from fp8.qtensor import QTensor
 
@@ -172,7 +172,7 @@ def multiply(target: QTensor, factor: torch.Tensor) -> None:
 
 
 def is_residual(master: QTensor | None) -> bool:
-    """Whether `master` holds only what the E4M3 weight lacks."""
+    """Whether `master` holds only what the one-byte weight lacks."""
     return master is not None and master.format is INT8
 
 
@@ -183,7 +183,7 @@ def master_values(weight: QTensor, master: QTensor | None) -> torch.Tensor:
     if is_residual(master):
         assert weight.scale is not None
         coarse = weight.data.float()
-        fine = coarse + master.data.float() * (spacing(coarse, E4M3) * (1 / RESIDUAL_STEPS))
+        fine = coarse + master.data.float() * (spacing(coarse, weight.format) * (1 / RESIDUAL_STEPS))
         return fine * _spread(weight.scale, weight.block, weight.rows, weight.columns)
     values = _load(master)
     if weight.scale is None:  # a plain weight can be written behind the optimizer's back, and then it wins
@@ -192,11 +192,11 @@ def master_values(weight: QTensor, master: QTensor | None) -> torch.Tensor:
 
 
 def residual_of(values: torch.Tensor, weight: QTensor, draws: torch.Tensor | float = 0.5) -> torch.Tensor:
-    """What the E4M3 `weight`, the nearest rounding of `values`, lacks, in 254ths of its last place."""
+    """What the one-byte `weight`, the nearest rounding of `values`, lacks, in 254ths of its last place."""
     assert weight.scale is not None
     coarse = weight.data.float()
     scaled = values * _spread(weight.scale.reciprocal(), weight.block, weight.rows, weight.columns)
-    steps = ((scaled - coarse) / spacing(coarse, E4M3) * RESIDUAL_STEPS + draws).floor()
+    steps = ((scaled - coarse) / spacing(coarse, weight.format) * RESIDUAL_STEPS + draws).floor()
     return steps.clamp(-127, 127).nan_to_num(0.0).to(torch.int8)
 
 
@@ -214,9 +214,10 @@ def adamw(
 ) -> None:
     """One AdamW step on stored state, in FP32, with every lossy store of state rounded stochastically.
 
-    `weight` is plain, or E4M3 in squares or under one scale. `master` is plain or in tiles, and the weight is then
-    the nearest rounding of the stored master; or an unscaled int8 residual of an E4M3 weight; or None, when the
-    weight is its own master. `grad` and the moments are plain or in tiles. A one-byte `exp_avg_sq` holds the root.
+    `weight` is plain, E4M3 in 128x128 blocks or under one scale, or int8 in 1x128 blocks. `master` is plain or in
+    1x128 blocks, and the weight is then the nearest rounding of the stored master; or an unscaled int8 residual of a
+    one-byte weight; or None, when the weight is its own master. `grad` and the moments are plain or in 1x128 blocks.
+    A one-byte `exp_avg_sq` holds the root.
 
     `factors` is four FP32 values on the device: whether to step at all (0 or 1), the gradient's multiplier,
     1 / (1 - beta1^t) and 1 / sqrt(1 - beta2^t).

@@ -39,7 +39,7 @@ def _adamw(weight: Format, master: Format | None, grad: Format, m: Format, v: Fo
     else:
         fine = None if master is None else make.counted(make.stored(values, master), 2)
     reread = master in (None, INT8) or not weight.scaled
-    stored = make.counted(make.stored(values, weight, Block.SQUARE), 1 + reread)
+    stored = make.counted(make.stored(values, weight, Block.TILE if weight is INT8 else Block.SQUARE), 1 + reread)
     second = make.counted(make.stored(make.values(make.rows, make.columns).abs_(), v), 2)
     step = AdamStep(lr=0.25, beta1=0.5, beta2=0.75, eps=0.125, weight_decay=0.5)  # large, so that everything moves
     return stored, fine, make.matrix(grad), make.matrix(m, passes=2), second, step, make.floats(1, 0.5, 2, 2), Noise(2)
@@ -86,6 +86,9 @@ _STATES = {
     "O2": (E4M3, FP16, E4M3, E4M3, FP16),
     "O4": (E4M3, INT8, E4M3, E4M3, E4M3),
     "O4 without the residual": (E4M3, None, E4M3, E4M3, E4M3),
+    "O3, embeddings": (INT8, FP16, BF16, E4M3, FP16),
+    "O4, embeddings": (INT8, INT8, BF16, E4M3, E4M3),
+    "O4 without the residual, embeddings": (INT8, None, BF16, E4M3, E4M3),
 }
 CASES = (
     _cast("bf16 to e4m3 tiles", lambda make: (make.matrix(BF16), make.matrix(E4M3))),
@@ -104,6 +107,7 @@ CASES = (
     ),
     _cast("bf16 to e4m3 squares", lambda make: (make.matrix(BF16), make.matrix(E4M3, Block.SQUARE))),
     _cast("bf16 to int8 tiles", lambda make: (make.matrix(BF16), make.matrix(INT8))),
+    _cast("int8 tiles to bf16", lambda make: (make.matrix(INT8), make.matrix(BF16))),
     _cast("e4m3 tiles to bf16", lambda make: (make.matrix(E4M3), make.matrix(BF16))),
     _cast("e4m3 tiles to their transpose", lambda make: (make.matrix(E4M3), None, make.operand(E4M3, transposed=True))),
     Case("amax", kernels.amax, reference.amax, lambda make: (make.matrix(BF16), make.floats(0))),

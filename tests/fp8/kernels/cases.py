@@ -241,6 +241,11 @@ STATES = (
             (None, "bf16", "e4m3/tile", "e4m3/tile"),
         )
     ),
+    ("int8/tile", "fp32", "fp32", "fp32", "fp32"),
+    ("int8/tile", "fp16/tile", "bf16", "e4m3/tile", "fp16/tile"),
+    ("int8/tile", "int8", "bf16", "e4m3/tile", "e4m3/tile"),
+    ("int8/tile", "int8", "fp32", "fp32", "fp32"),
+    ("int8/tile", None, "bf16", "e4m3/tile", "e4m3/tile"),
 )
 HOT_CASTS = (
     *itertools.product(("bf16", "fp32"), ("e4m3/tile", "e4m3/tensor"), (None,)),
