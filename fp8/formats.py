@@ -62,6 +62,11 @@ class Block(enum.Enum):
     TILE = "1x128"
     SQUARE = "128x128"
 
+    @property
+    def height(self) -> int:
+        """The rows in a 1x128 or a 128x128 block."""
+        return 1 if self is Block.TILE else BLOCK_SIZE
+
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of the scales of a matrix."""
         if self is Block.TENSOR:

@@ -122,7 +122,7 @@ def _check_ranks(trainer: Trainer, options: Mapping[str, Any]) -> None:
 
 
 def _check_trl_options(args: object, recipe: Recipe, quantize_frozen: bool) -> None:
-    stored = "e4m3" in (recipe.weight, recipe.embedding_weight)
+    stored = {recipe.weight, recipe.embedding_weight} != {"native"}
     if stored and getattr(args, "use_vllm", False):
         raise ValueError("use_vllm is not supported: vLLM cannot take FP8 weights as they are stored")
     if stored and quantize_frozen and getattr(args, "sync_ref_model", False):

@@ -41,7 +41,7 @@ class Recipe:
     amax_compute_algo: Literal["max", "most_recent"] = "max"
 
     # State. A weight is all-gathered as it is stored. "auto" gradients are E4M3 for up to ONE_BYTE_MICRO_BATCHES
-    # micro-batches a step and BF16 beyond. "residual" and "none" make the E4M3 weight the master.
+    # micro-batches a step and BF16 beyond. "residual" and "none" make the one-byte weight the master.
     weight: Literal["native", "e4m3"] = "native"
     grad: Literal["auto", "fp32", "bf16", "e4m3"] = "fp32"
     master: Literal["fp32", "fp16", "residual", "none"] = "fp32"
@@ -50,8 +50,8 @@ class Recipe:
     activations: Literal["native", "e4m3"] = "native"  # what norms and activation functions save
 
     # Embeddings and the output layer. Their masters and moments follow the fields above, except that a native
-    # weight keeps an FP16 master where those ask for "residual" or "none".
-    embedding_weight: Literal["native", "e4m3"] = "native"
+    # weight keeps an FP16 master where those ask for "residual" or "none". "int8" has 1x128 blocks under any scaling.
+    embedding_weight: Literal["native", "e4m3", "int8"] = "native"
     embedding_grad: Literal["fp32", "bf16"] = "fp32"
     head_product: Literal["native", "fp8"] = "native"
 
@@ -176,7 +176,7 @@ def choices() -> dict[str, tuple[str, ...]]:
 
 _O1 = {"product": "e4m3", "weight": "e4m3", "grad": "auto", "embedding_grad": "bf16", "grad_link": "e4m3"}
 _O2 = {**_O1, "master": "fp16", "exp_avg": "e4m3", "exp_avg_sq": "fp16"}
-_O3 = {**_O2, "embedding_weight": "e4m3", "tensor_link": "e4m3", "sequence_link": "e4m3", "pipeline_link": "int8"}
+_O3 = {**_O2, "embedding_weight": "int8", "tensor_link": "e4m3", "sequence_link": "e4m3", "pipeline_link": "int8"}
 _O3 |= {"context_link": "int8"}
 _O4 = {**_O3, "master": "residual", "exp_avg_sq": "e4m3", "activations": "e4m3"}
 LEVELS = MappingProxyType({"O0": {}, "O1": _O1, "O2": _O2, "O3": _O3, "O4": _O4})

@@ -5,7 +5,8 @@ from __future__ import annotations
 import fnmatch
 import hashlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -18,12 +19,14 @@ from fp8.conversion import guards, modules, summary
 from fp8.conversion.guards import RefusedMerge, RevertingMerge, WrapperGuard, refuse_wrappers
 from fp8.conversion.modules import ApplyAroundWeights, LoadIntoWeights, PlainStateDict, is_managed, stand_in
 from fp8.distributed.link import Link
+from fp8.formats import Block
 from fp8.fp4.gemms import Nvfp4Product
 from fp8.linear.gemms import NativeProduct, Product, head_product_for, product_for
 from fp8.optimizer.adamw import AdamW
 from fp8.optimizer.builder import OptimizerBuilder, ParameterSpec, Replicas
 from fp8.optimizer.data_parallel import BUCKET_ELEMENTS
 from fp8.optimizer.updates import check_group
+from fp8.parameter import published
 from fp8.parameter.main_grad import Clock
 from fp8.parameter.state import Kind, ParameterState, Storage, slot_of
 from fp8.parameter.tensors import WatchedParameter, Weight
@@ -44,6 +47,7 @@ def initialize(
     overlap: bool = True,
     bucket_elements: int = BUCKET_ELEMENTS,
     seed: int = 0,
+    spread_masters: bool = True,
     **overrides: Any,
 ) -> tuple[Model, Any]:
     """Convert `model` in place, and return it with the optimizer to use from now on (None if none was given).
@@ -54,6 +58,7 @@ def initialize(
     Frozen weights are multiplied in FP8 but stay stored as they are, unless `quantize_frozen` rounds them for good.
     If `torch.distributed` is initialised, the model trains data-parallel over all ranks, or over the group in
     `data_parallel`: it refuses to be wrapped in DistributedDataParallel. `seed` keys stochastic rounding.
+    `spread_masters` moves the masters of 16-bit weights within their rounding, which keeps first steps at their size.
     """
     device = _check_model(model)
     recipe, notices = hardware.resolve(Recipe.for_level(opt_level, **overrides), device)
@@ -68,22 +73,25 @@ def initialize(
     if recipe.product != "native" or recipe.fp4 != "off":
         notices += summary.notices(model, layers.values(), kept)
     converted = {
-        name: (p, Storage.of(recipe, kinds[id(p)], p.dtype))
+        name: (p, _storage(recipe, kinds[id(p)], p.dtype, by_default="embedding_weight" not in overrides))
         for name, p in model.named_parameters()
         if p.is_floating_point() and p.numel() and (id(p) in trained or (quantize_frozen and not p.requires_grad))
     }
+    if "embedding_weight" not in overrides:
+        notices += _flat_output_layers(converted, layers.values())
     for name, (parameter, storage) in converted.items():
         if storage.weight is not None:
             modules.check_swappable(name, parameter)
     selftest.check(recipe, device)
-    link = _link(model, trained, data_parallel, (recipe, shard_optimizer, bucket_elements, seed, tuple(exclude)))
+    settings = recipe, shard_optimizer, bucket_elements, seed, tuple(exclude), spread_masters
+    link = _link(model, trained, data_parallel, settings)
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
 
     # Nothing has been refused, so from here on the model changes.
     clock = Clock(seed)
     replicas = Replicas(link, sharded=shard_optimizer, overlap=overlap)
-    builder = _convert_parameters(converted, clock, replicas)
+    builder = _convert_parameters(converted, clock, replicas, spread=spread_masters)
     gemms = _convert_modules(model, layers, kinds, kept, recipe, device, clock, replicas.rank)
     guards.guard_merging(model, revert)
     if optimizer is None:
@@ -101,6 +109,25 @@ def initialize(
     )
     _take_over(optimizer, result)
     return model, result
+
+
+def _storage(recipe: Recipe, kind: Kind, dtype: torch.dtype, *, by_default: bool) -> Storage:
+    """`by_default`: the level chose the embeddings' format, so an older optimizer state may choose E4M3 instead."""
+    storage = Storage.of(recipe, kind, dtype)
+    if not by_default or storage.weight is not Block.TILE:
+        return storage
+    return replace(storage, former_weight=Storage.of(replace(recipe, embedding_weight="e4m3"), kind, dtype).weight)
+
+
+def _flat_output_layers(converted: dict[str, tuple[nn.Parameter, Storage]], layers: Iterable[nn.Module]) -> list[str]:
+    multiplied = {id(layer.weight) for layer in layers}
+    return [
+        f"{count} columns of the output layer {name} vary by less than one byte resolves, so the model would adapt to "
+        'a rounding that its saved weights lack: pass embedding_weight="native", or "int8" to accept that'
+        for name, (p, storage) in converted.items()
+        if storage.weight is Block.TILE and id(p) in multiplied
+        if (count := published.flat_columns(p.detach()[: published.SAMPLED_ROWS]))
+    ]
 
 
 def _take_over(old: torch.optim.Optimizer, new: AdamW) -> None:
@@ -121,7 +148,7 @@ def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def _convert_parameters(
-    converted: dict[str, tuple[nn.Parameter, Storage]], clock: Clock, replicas: Replicas
+    converted: dict[str, tuple[nn.Parameter, Storage]], clock: Clock, replicas: Replicas, *, spread: bool
 ) -> OptimizerBuilder:
     """Convert one parameter at a time, so that no second copy of the model exists. Frozen ones get no state."""
     specs = {name: ParameterSpec(name, p.shape, storage) for name, (p, storage) in converted.items() if p.requires_grad}
@@ -133,6 +160,9 @@ def _convert_parameters(
             values = _values(parameter) if storage.weight is None else modules.swap_in_fp8(parameter, storage.weight)
             slot = builder.state(specs[name], parameter)
             slot.assign(values)
+            slot.spreads = spread
+            if spread:
+                published.spread_masters(slot)
             slot.face_users()
             parameter.grad = grad
         elif storage.weight is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fp8 import _torch_private as private
-from fp8.formats import Block
+from fp8.formats import E4M3, Block
 from fp8.linear.activations import compact, saving_in_fp8
 from fp8.linear.compiled import CompiledLinear, SavingInFp8, traced_compact
 from fp8.linear.function import linear
@@ -109,7 +109,7 @@ class LinearForward:
 
     def __init__(self, module: nn.Module, product: Product) -> None:
         self.module, self.product, self.transposed = module, product, is_transposed_linear(module)
-        self.stored_in_fp8 = isinstance(module.weight, Weight)
+        self.stored_in_fp8 = isinstance(module.weight, Weight) and module.weight.stored.format is E4M3
         self._prepare_compiling()
 
     def _prepare_compiling(self) -> None:

@@ -14,7 +14,7 @@ import torch
 from fp8 import _torch_private as private
 from fp8 import kernels
 from fp8.distributed.link import Link, Pending, Stages
-from fp8.formats import BLOCK_SIZE, FORMAT_OF_DTYPE, Block, Format
+from fp8.formats import FORMAT_OF_DTYPE, Block, Format
 from fp8.qtensor import QTensor
 from fp8.quantization import as_tensor
 from fp8.wire import Wire
@@ -102,7 +102,7 @@ def weight_pieces(weight: QTensor, cut: Sequence[int]) -> list[Sequence[torch.Te
     row_bytes = weight.columns * weight.data.element_size()
     pieces: list[Sequence[torch.Tensor]] = [weight.data.view(-1).view(torch.uint8).split([n * row_bytes for n in cut])]
     if weight.scale is not None:
-        heights = [min(rows, 1) if weight.block is Block.TENSOR else -(-rows // BLOCK_SIZE) for rows in cut]
+        heights = [min(rows, 1) if weight.block is Block.TENSOR else -(-rows // weight.block.height) for rows in cut]
         pieces.append(weight.scale.view(-1).view(torch.uint8).split([4 * n * weight.scale.shape[1] for n in heights]))
     return pieces
 

@@ -29,7 +29,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from fp8 import _torch_private as private
-from fp8.formats import E4M3, Block
+from fp8.formats import E4M3, INT8, Block
 from fp8.kernels.operators import LIBRARY, NAMESPACE
 from fp8.linear.function import linear
 from fp8.linear.gemms import Fp8Product, NativeProduct
@@ -126,6 +126,8 @@ def _multiply_by_weight(
     assert recipe is not None
     if weight is None and len(parts) == 1:
         weight = parts[0].detach()
+    elif weight is None and parts[0].dtype is INT8.dtype:
+        weight = Weight(QTensor(parts[0], parts[1], Block.TILE), dtype)
     elif weight is None:
         weight = Weight(_operand(parts, recipe.blockwise_weights, Block.SQUARE), dtype)
     return product.multiply(_operand(a, recipe.blockwise), product.weight(weight, dtype, transposed), dtype, bias)

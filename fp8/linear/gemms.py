@@ -159,6 +159,7 @@ class Fp8Product(_Direct):
         if False not in cache:
             block = Block.SQUARE if self.recipe.blockwise else Block.TENSOR
             stored = weight.stored if isinstance(weight, Weight) else quantize(weight, E4M3, block)
+            stored = stored if stored.format is E4M3 else quantize(stored, E4M3, block)  # an int8 output layer
             cache[False] = stored if stored.block is block else _under_one_scale(stored)
         if transposed in cache:
             return cache[transposed]

@@ -224,10 +224,14 @@ class WeightGatherer:
         """`slots` come in forward order."""
         self.link = link
         self.buckets = _buckets(slots, bucket_elements)
-        self.gathers = [gather_for(bucket, link) for bucket in self.buckets]
+        self.plan()
         self._bucket_of = {slot: index for index, bucket in enumerate(self.buckets) for slot in bucket}
         self._arrived = self._started = len(self.buckets)
         self._in_flight: list[Pending[None]] = []
+
+    def plan(self) -> None:
+        """Lay out the messages for the weights' present formats."""
+        self.gathers = [gather_for(bucket, self.link) for bucket in self.buckets]
 
     def start(self) -> None:
         """The owned rows have changed. Nothing may read a weight before `wait` has been called for it."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fp8.distributed.link import Link, Stages
-from fp8.formats import BLOCK_SIZE, Block
+from fp8.formats import Block
 from fp8.optimizer import plans
 from fp8.optimizer.plans import Delivery, End, Pieces, Ranges, copy_all
 from fp8.optimizer.sharding import Ints, Shares, ints, offsets, totals
@@ -36,7 +36,7 @@ def _owned_bytes(slots: Sequence[ParameterState]) -> tuple[Shares, Ints]:
         rows = ints(slot.cuts)
         data.append(rows * weight.columns * weight.data.element_size())
         if weight.scale is not None:
-            heights = np.minimum(rows, 1) if weight.block is Block.TENSOR else -(-rows // BLOCK_SIZE)
+            heights = np.minimum(rows, 1) if weight.block is Block.TENSOR else -(-rows // weight.block.height)
             scales.append(heights * weight.scale.shape[1] * weight.scale.element_size())
     cuts = ints(data + scales)
     return Shares.of_cuts(cuts), cuts.sum(1)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fp8.formats import Block, get_format
+from fp8.optimizer.older_embeddings import return_to_e4m3
 from fp8.optimizer.state_view import entry_of
 from fp8.optimizer.step import Optimizer
 from fp8.optimizer.updates import check_group
@@ -22,7 +23,7 @@ from fp8.parameter.state import ParameterState, slot_of
 from fp8.parameter.tensors import Weight
 from fp8.qtensor import QTensor
 
-VERSION = 1
+VERSION = 2  # adds int8 weights; a state without any is still written as format 1
 
 
 def load_parts(slot: ParameterState, parts: Parts) -> None:
@@ -59,7 +60,8 @@ def export(optimizer: Optimizer, groups: list[dict[str, Any]] | None = None) -> 
         if added := optimizer.user_state.get(parameter):
             state[index]["added"] = dict(added)
     clock = optimizer.clock
-    run = {"version": VERSION, "seed": clock.seed, "step": clock.step, "scaling": optimizer.scaling_state()}
+    version = VERSION if any(slot.storage.weight is Block.TILE for slot in optimizer.slots) else 1
+    run = {"version": version, "seed": clock.seed, "step": clock.step, "scaling": optimizer.scaling_state()}
     run["skipped"] = int(optimizer.skipped_steps)
     first, *others = groups or ({**g, "params": [numbers[p] for p in g["params"]]} for g in optimizer.param_groups)
     return {"state": state, "param_groups": [{**first, "fp8": dict(run)}, *others], "fp8": run}
@@ -124,6 +126,8 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         else:
             names = [name for name in (*WEIGHT_PARTS, *slot.moments) if _has(entry, name)]
             parts = {name: _part(entry, name, slot.device) for name in names}
+            if run["version"] == 1:
+                return_to_e4m3(optimizer, slot, parts)
             masters.load(slot, parts)
             restore_moments(slot, InMemory(slot, parts))
             if slot.grad.widen_after is not None and entry["grad_format"] == "bf16":

@@ -14,7 +14,8 @@ import math
 import torch
 
 from fp8 import kernels
-from fp8.formats import E4M3, FP32
+from fp8.formats import FP32, INT8
+from fp8.parameter.published import spread_masters
 from fp8.parameter.restore import WEIGHT_PARTS, InMemory, Parts, copy_bytes, master_parts, restore_weight, values_of
 from fp8.parameter.state import ParameterState
 from fp8.qtensor import QTensor
@@ -30,7 +31,7 @@ def copied(part: QTensor, device: torch.device | str) -> QTensor:
 
 def _rounding(slot: ParameterState, parts: Parts) -> torch.Tensor:
     """What a read of the FP8 weight showed when `parts` were its state."""
-    weight = parts["weight"] if "weight" in parts else quantize(parts["master"], E4M3, slot.weight.block)
+    weight = parts["weight"] if "weight" in parts else quantize(parts["master"], slot.weight.format, slot.weight.block)
     return weight.dequantize(slot.dtype)
 
 
@@ -76,6 +77,8 @@ def overwrite(slot: ParameterState, values: torch.Tensor, *, loading: bool) -> N
     merged[rows] = _with_finer_digits(values[rows], master, exported, rounded[rows], loading=loading)
     before_write(slot)
     slot.assign(merged)
+    if loading and slot.spreads and slot.clock.step == 0:
+        spread_masters(slot)
 
 
 def _with_finer_digits(
@@ -105,17 +108,19 @@ def load(slot: ParameterState, parts: Parts) -> None:
     if slot.weight.scale is None:  # where a plain weight is not its master's rounding, the weight counts
         if slot.master is not None and not copy_bytes(slot, InMemory(slot, parts), WEIGHT_PARTS):
             kernels.cast(QTensor(values_of(parts)), slot.master)
-    elif _belongs(slot, parts):
+    elif belongs(slot, parts):
         restore_weight(slot, InMemory(slot, parts))
     else:
         _set_aside(slot, parts)
 
 
-def _belongs(slot: ParameterState, parts: Parts) -> bool:
+def belongs(slot: ParameterState, parts: Parts) -> bool:
     """Whether the present weight is the saved one, as the model's dtype and this level's master have rounded it."""
     if torch.equal(slot.owned_weight.dequantize(slot.dtype), _rounding(slot, parts)):
         return True
     saved, limits = values_of(parts), torch.finfo(slot.dtype)
     relative = limits.eps + (0.0 if slot.storage.master is FP32 else 2.0**-10)
     allowed = relative * (saved.abs() + 2.0**-10 * saved.abs().max() + limits.tiny)
+    if slot.weight.format is INT8 and slot.storage.master in (INT8, None):  # whose steps are the same for all values
+        allowed += saved.abs().max() / INT8.largest ** (1 if slot.master is None else 2)
     return bool(((slot.master_values() - saved).abs() <= allowed).all())

@@ -36,13 +36,14 @@ _CHUNK_ELEMENTS = 1 << 20  # plain PyTorch arithmetic on state goes in pieces, t
 class Storage:
     """The formats of one parameter's state."""
 
-    weight: Block | None  # the blocks of an E4M3 weight; None for a plain one
+    weight: Block | None  # the blocks of a one-byte weight, which give its `weight_format`; None for a plain one
     master: Format | None  # INT8 for a residual; None if the weight is its own master
     grad: Format
     exp_avg: Format
     exp_avg_sq: Format
     grad_link: Format
     widen_after: int | None = None
+    former_weight: Block | None = None  # of an embedding that is int8 by default: its E4M3 blocks in older saved state
 
     @staticmethod
     def of(recipe: Recipe, kind: Kind, dtype: torch.dtype) -> Storage:
@@ -51,11 +52,13 @@ class Storage:
         if kind == "vector":
             master = None if dtype == torch.float32 else FP32
             return Storage(None, master, FP32, FP32, FP32, FP32 if link.scaled else link)
-        fp8 = {"linear": recipe.weight, "embedding": recipe.embedding_weight, "other": "native"}[kind] == "e4m3"
+        weight = {"linear": recipe.weight, "embedding": recipe.embedding_weight, "other": "native"}[kind]
+        blocks = {"e4m3": Block.SQUARE if recipe.blockwise_weights else Block.TENSOR, "int8": Block.TILE}
+        fp8 = weight in blocks
         masters = {"fp32": FP32, "fp16": FP16, "residual": INT8 if fp8 else FP16, "none": None if fp8 else FP16}
         grad = recipe.grad if kind == "linear" else recipe.embedding_grad
         return Storage(
-            weight=(Block.SQUARE if recipe.blockwise_weights else Block.TENSOR) if fp8 else None,
+            weight=blocks.get(weight),
             master=masters[recipe.master] if fp8 or dtype != torch.float32 else None,
             grad=E4M3 if grad == "auto" else get_format(grad),
             exp_avg=get_format(recipe.exp_avg),
@@ -63,6 +66,11 @@ class Storage:
             grad_link=link,
             widen_after=ONE_BYTE_MICRO_BATCHES if grad == "auto" else None,
         )
+
+
+def weight_format(block: Block) -> Format:
+    """A one-byte weight is E4M3 in the blocks that FP8 GEMMs take. Only embeddings have 1x128 blocks, in int8."""
+    return INT8 if block is Block.TILE else E4M3
 
 
 def slot_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -73,7 +81,7 @@ def slot_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 def has_one_owner(storage: Storage, *, whole_matrix: bool) -> bool:
     """Whether a matrix is never cut into shards: under one scale, or for an update rule that needs it whole."""
-    return whole_matrix or storage.weight is Block.TENSOR
+    return whole_matrix or Block.TENSOR in (storage.weight, storage.former_weight)
 
 
 def adam_moments(storage: Storage, rows: int, columns: int, device: torch.device) -> Moments:
@@ -82,6 +90,8 @@ def adam_moments(storage: Storage, rows: int, columns: int, device: torch.device
 
 class ParameterState:
     """A parameter with its gradient, and the master and moments of the rows that this rank owns. "Slot" for short."""
+
+    spreads = False  # whether values that are loaded before the first step go through `published.spread_masters`
 
     def __init__(
         self,
@@ -285,7 +295,8 @@ class ParameterState:
 
     def placement(self) -> tuple[object, ...]:
         """Cache key for this state's addresses, which change when a sum widens or a plain weight's `.data` is set."""
-        return self, self.grad.matrix, self._addressed and self.parameter.is_contiguous() and self.parameter.data_ptr()
+        address = self._addressed and self.parameter.is_contiguous() and self.parameter.data_ptr()
+        return self, self.storage, self.grad.matrix, address
 
     def adam_state(self, factors_row: int) -> AdamState:
         """The owned rows as the AdamW kernels take them."""

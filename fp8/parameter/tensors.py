@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fp8 import _torch_private as private
-from fp8.formats import BLOCK_SIZE, E4M3, Block
+from fp8.formats import BLOCK_SIZE, Block
 from fp8.parameter import masters
 from fp8.parameter.main_grad import Gradient as Gradient
 from fp8.parameter.main_grad import add_to_running_sum as add_to_running_sum
-from fp8.parameter.state import slot_of
+from fp8.parameter.state import slot_of, weight_format
 from fp8.parameter.stored import Stored, plain
 from fp8.qtensor import QTensor
 from fp8.quantization import store
@@ -53,7 +53,7 @@ class Unrounded:
 
 
 class Weight(Stored):
-    """A matrix stored once, in E4M3. Writes go to its master if it has one, and in a copy to its `unrounded` values."""
+    """A matrix stored once, in one byte. Writes go to its master if it has one, and in a copy to `unrounded`."""
 
     description = "an FP8 weight"
     unrounded: Unrounded | None = None
@@ -170,7 +170,8 @@ class Weight(Stored):
         shape = (*indices.shape, stored.columns)
         if stored.block is Block.TENSOR:
             return QTensor(data, stored.scale, Block.TENSOR, shape).dequantize(self.dtype)
-        return QTensor(data, stored.scale.index_select(0, flat // BLOCK_SIZE), Block.TILE, shape).dequantize(self.dtype)
+        scale = stored.scale.index_select(0, flat if stored.block is Block.TILE else flat // BLOCK_SIZE)
+        return QTensor(data, scale, Block.TILE, shape).dequantize(self.dtype)
 
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in (aten.detach.default, aten.alias.default):
@@ -206,7 +207,8 @@ class Weight(Stored):
 def _rebuild_weight(
     data: torch.Tensor, scale: torch.Tensor, block: Block, dtype: torch.dtype, requires_grad: bool, *unrounded: Any
 ) -> torch.nn.Parameter:
-    weight: Any = torch.nn.Parameter(Weight(QTensor(data.view(E4M3.dtype), scale, block), dtype), requires_grad)
+    stored = QTensor(data.view(weight_format(block).dtype), scale, block)
+    weight: Any = torch.nn.Parameter(Weight(stored, dtype), requires_grad)
     weight.unrounded = Unrounded(*unrounded)
     weight.track_aliases()
     return weight
@@ -215,7 +217,7 @@ def _rebuild_weight(
 def empty_parameter(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, block: Block | None
 ) -> torch.nn.Parameter:
-    """An uninitialised parameter: E4M3 with these blocks, or plain."""
+    """An uninitialised parameter: one byte a value in these blocks, or plain."""
     if block is None:
         return torch.nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device=device))
-    return torch.nn.Parameter(Weight(QTensor.empty(shape[0], shape[1], E4M3, block, device), dtype))
+    return torch.nn.Parameter(Weight(QTensor.empty(shape[0], shape[1], weight_format(block), block, device), dtype))

@@ -68,7 +68,7 @@ def shifted(indices: range, by: int) -> range:
     return range(indices.start + by, indices.stop + by)
 
 
-VERSION = 1
+VERSION = 2  # adds int8 weights, whose residual format 1's reader would take for an E4M3 weight's
 RUN_FILE, INDEX_FILE, SUMS_FILE, TOKENIZER_DIRECTORY = "fp8lm.json", "fp8lm_index.json", "SHA256SUMS", "tokenizer"
 
 
@@ -150,8 +150,8 @@ class Manifest:
         lines = read_bytes(directory / SUMS_FILE).decode(errors="replace").splitlines()
         self._sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
         self.run: dict[str, Any] = json.loads(self._read(RUN_FILE))
-        if self.run["version"] != VERSION:
-            raise UserError(f"{directory} has format {self.run['version']}, and this release reads {VERSION}: upgrade")
+        if (version := self.run["version"]) not in range(1, VERSION + 1):
+            raise UserError(f"{directory} has format {version}, and this release reads up to {VERSION}: upgrade")
 
     def index(self) -> tuple[dict[str, StoredParameter], dict[str, StoredTensor]]:
         index = json.loads(self._read(INDEX_FILE))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from fp8.formats import Block
+from fp8.parameter.published import spread_masters
 from fp8.parameter.restore import WEIGHT_PARTS, Layout, restore_moments, restore_weight, stored_parts
 from fp8.parameter.state import slot_shape
 from fp8.qtensor import QTensor
@@ -109,6 +110,7 @@ def restore(trainer: TrainingState, checkpoint: Checkpoint, with_optimizer: bool
             exact &= restore_moments(slot, saved)
         else:
             slot.moments.zero_()
+            spread_masters(slot)
     optimizer.steps.copy_(torch.tensor([steps[slot] for slot in optimizer.slots]))
     return exact
 

@@ -68,6 +68,7 @@ def resolve_precision(args: Arguments) -> PrecisionConfig | None:
     dtype = "fp16" if args["fp16"] else "bf16" if args["bf16"] else "fp32"
     values = args.values_for(PrecisionConfig, opt_level=level, dtype=dtype, recipe=recipe, **_end_layers(args, recipe))
     values["transformer_impl"] = "transformer_engine" if engine else "local"
+    values["embedding_weight_chosen"] = recipe.embedding_weight != "int8" or "embedding_weight_format" in args.given
     precision = PrecisionConfig(**values)
     args.refuse_without(args["fp16"], "--fp16", "loss_scale")
     args.ignore_without(args["fp16"], "no --fp16", *_DYNAMIC_SCALE)

@@ -130,6 +130,8 @@ class PrecisionConfig:
     num_layers_at_end_in_bf16: int = 0
     # "transformer_engine" builds megatron-core's own layers, as a baseline. Only at O0.
     transformer_impl: Literal["local", "transformer_engine"] = "local"
+    # False while the recipe's int8 embeddings are the level's default, which `checkpoint.embeddings` may replace.
+    embedding_weight_chosen: bool = field(default=True, compare=False)
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ def resolve_inference(args: Arguments, world_size: int) -> RunConfig:
     if not args.require("load"):
         args.raise_errors()
     args.take({**NO_TRAINING, "bf16": True})
+    from megatron.fp8lm.checkpoint.embeddings import with_saved_embeddings
     from megatron.fp8lm.checkpoint.inheritance import inherit
 
     saved = inherit(args)
@@ -73,7 +74,7 @@ def resolve_inference(args: Arguments, world_size: int) -> RunConfig:
             args.take({"seq_length": args["max_position_embeddings"]})
     config = resolve(args, world_size)
     if saved is None or any(flag.key in args.given for flag in _PRECISION):
-        return config
+        return with_saved_embeddings(config)
     # These commands never split the sequence, so the link that carried the run's activations carries them now.
     recipe = saved.precision.recipe
     recipe = replace(recipe, tensor_link=recipe.sequence_link) if saved.parallel.sequence_parallel else recipe

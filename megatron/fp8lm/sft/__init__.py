@@ -17,6 +17,7 @@ def main(argv: Sequence[str]) -> None:
         return
     config = parse_tuning(argv, world_size())
     with StopConditions(config.checkpoint) as stop:  # it may fork, so it comes before anything can open CUDA
+        from megatron.fp8lm.checkpoint.embeddings import with_saved_embeddings
         from megatron.fp8lm.mcore_compat import import_core
         from megatron.fp8lm.sft.datasets import prepare
         from megatron.fp8lm.sft.template_date import TemplateDate
@@ -28,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
         import_core()
         from megatron.fp8lm.planning.micro_batch import for_this_machine
 
-        config = for_this_machine(config, prepared.tokenizer.vocab_size)
+        config = for_this_machine(with_saved_embeddings(config), prepared.tokenizer.vocab_size)
         if config.training.dry_run:
             from megatron.fp8lm.training.dry_run import dry_run
 

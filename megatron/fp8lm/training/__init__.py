@@ -11,6 +11,7 @@ from megatron.fp8lm.stopping import StopConditions
 def pretrain(config: RunConfig) -> None:
     """Train as `config` says, or only check it if it is a dry run. Files are checked before the slow imports."""
     with StopConditions(config.checkpoint) as stop:  # it may fork, so it comes before anything can open CUDA
+        from megatron.fp8lm.checkpoint.embeddings import with_saved_embeddings
         from megatron.fp8lm.checkpoint.inheritance import with_saved_padding, with_saved_tokens
         from megatron.fp8lm.data import check_data
         from megatron.fp8lm.mcore_compat import import_core
@@ -21,7 +22,7 @@ def pretrain(config: RunConfig) -> None:
         import_core()
         from megatron.fp8lm.planning.micro_batch import for_this_machine
 
-        config = for_this_machine(with_saved_padding(config), tokenizer.vocab_size)
+        config = for_this_machine(with_saved_embeddings(with_saved_padding(config)), tokenizer.vocab_size)
         if config.training.dry_run:
             from megatron.fp8lm.training.dry_run import dry_run
 

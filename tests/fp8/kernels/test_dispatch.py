@@ -69,7 +69,7 @@ MISTAKES = {
     "out must be 4 separate float32": lambda: kernels.row_squares(plain(), torch.zeros(3)),
     "factors must be 4": lambda: adamw(factors=torch.ones(3)),
     "exp_avg_sq must have shape": lambda: adamw(exp_avg_sq=plain(5)),
-    "needs an e4m3 weight": lambda: adamw(weight=plain(), master=QTensor(torch.zeros(4, 200, dtype=torch.int8))),
+    "needs an e4m3 or int8": lambda: adamw(weight=plain(), master=QTensor(torch.zeros(4, 200, dtype=torch.int8))),
     "master must be plain or in 1x128 blocks": lambda: adamw(master=scaled(block=Block.TENSOR, fmt=FP16)),
     "new_scale belongs": lambda: adamw(new_scale=torch.ones(1, 1)),
 }

@@ -90,8 +90,8 @@ def rewrite(folder, name, change):
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(saved):
-    rewrite(saved / "iter_0000003", "fp8lm.json", lambda run: run.update(version=2))
-    assert "has format 2" in refusal(f"{SMALL} --load {saved}")
+    rewrite(saved / "iter_0000003", "fp8lm.json", lambda run: run.update(version=99))
+    assert "has format 99" in refusal(f"{SMALL} --load {saved}")
 
 
 def test_a_missing_weight_is_an_error_that_names_it_on_every_rank(saved):
