@@ -1,4 +1,4 @@
-"""Published models instruction-tuned by `fp8lm sft` at O0, O3 and O4, with the same data, order and hyperparameters.
+"""Published models instruction-tuned by `fp8lm sft` at O0 and O4, with the same data, order and hyperparameters.
 
 The held-out loss is taken twice: as the run itself computes, and in BF16 from its masters, as an export would.
 """
@@ -19,10 +19,9 @@ FLAGS = """
     --seq-length 256 --micro-batch-size 2 --train-iters 20 --lr 1e-4 --lr-warmup-iters 2 --adam-beta2 0.95
     --hidden-dropout 0 --attention-dropout 0 --log-interval 1 --num-workers 0 --no-save-optim
 """
-LEVELS = {
-    **{level: f"--opt-level {level}" for level in ("O0", "O4", "O3")},
-    "O4 with BF16 embeddings": "--opt-level O4 --embedding-weight-format native",
-}
+LEVELS = {level: f"--opt-level {level}" for level in ("O0", "O4")}
+# By default GPT-2's embeddings stay in BF16. This run shows why.
+MORE_RUNS = {SMOLLM2: {}, GPT2: {"O4 with int8 embeddings": "--opt-level O4 --embedding-weight-format int8"}}
 
 
 def held_out_losses(checkpoint: Path, data: Path, kept: Path, *flags: str) -> dict[str, Any]:
@@ -59,7 +58,7 @@ def main() -> None:
             "gap_percent_of_O4_before": round(100 * (in_fp8["loss"] / before["loss"] - 1), 3),
         }
         baseline = tune(model, folder, LEVELS["O0"])["BF16"]["loss"]
-        for name, flags in LEVELS.items():
+        for name, flags in (LEVELS | MORE_RUNS[model]).items():
             losses = [figures["loss"] for figures in tune(model, folder, flags).values()]
             rows[name] = {
                 label: {"loss": round(loss, 4), "gap_percent": round(100 * (loss / baseline - 1), 3)}

@@ -27,7 +27,7 @@ _EXPORT = (
         "what will load it (transformers); megatron-lm is the whole run, with its optimizer, for Megatron-LM's --load",
     ),
     Flag("--megatron-adam", Choice(("fused", "torch")), "the Adam that Megatron-LM will use (as it would choose here)"),
-    Flag("--dtype", Choice(("bf16", "fp16", "fp32")), "of the weights (the run's)"),
+    Flag("--dtype", Choice(("bf16", "fp16", "fp32", "fp8")), "of the weights (the run's); fp8 is for serving"),
     Flag("--shard-gigabytes", POSITIVE, "the size of a safetensors file, which is held in memory (2)"),
     Flag("--seq-length", SIZE, "stands for --max-position-embeddings where that is neither given nor recorded"),
 )
@@ -64,10 +64,13 @@ def export_main(argv: Sequence[str]) -> None:
     args.refuse_without(False, "--format megatron-lm", "megatron_adam")
     stock = args["format"] == "megatron-core"
     args.refuse_without(not stock, "--format transformers", "shard_gigabytes")
+    args.refuse_without(not stock or args["dtype"] != "fp8", "--format transformers", "dtype")
     args.take({"distributed_backend": "gloo"})
     config = resolve_inference(args, 1)
     if not stock:
         require_extra("hf", "export-hf", "safetensors", "transformers")
+    if args["dtype"] == "fp8":
+        require_extra("hf", "export-hf --dtype fp8", "accelerate")  # Transformers loads FP8 only with it
     from megatron.fp8lm.mcore_compat import import_core
 
     import_core()

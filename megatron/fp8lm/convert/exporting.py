@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from megatron.fp8lm.checkpoint import Checkpoint
 from megatron.fp8lm.checkpoint.directory import TRACKER
 from megatron.fp8lm.config.schema import PrecisionConfig, RunConfig
 from megatron.fp8lm.convert import architectures, for_megatron, tokenizer_files, verification
+from megatron.fp8lm.convert.fp8_export import Fp8Export
 from megatron.fp8lm.convert.mapping import Rule, rules
 from megatron.fp8lm.convert.staging import staged
 from megatron.fp8lm.errors import UserError
@@ -26,9 +28,12 @@ from megatron.fp8lm.parallel.topology import join
 from megatron.fp8lm.tokenizer import Tokenizer, build_tokenizer
 
 Values = Callable[[str], torch.Tensor]  # a parameter as it is exported, by our name
+Tensors = Callable[[Rule], dict[str, torch.Tensor]]  # what the files hold of a parameter, by their names
 
 
 def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard_bytes: int) -> None:
+    """`dtype` is "fp32", "bf16", "fp16", or "fp8" for Transformers, where what stays wide has the run's dtype."""
+    wide = config.precision.dtype if dtype == "fp8" else dtype
     if stock:
         for_megatron.check_model(config.model, for_megatron_lm=False)
     tokenizer = build_tokenizer(config.tokenizer)
@@ -47,13 +52,14 @@ def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard
             replace(config, model=model, precision=PrecisionConfig()), Recipe(), tokenizer.vocab_size, topology
         )
         shapes = check_fit(checkpoint, outline, topology)
-        values = _rounded(checkpoint, shapes, dtype, shift)
+        values = _rounded(checkpoint, shapes, wide, shift)
         if described is None:
             for_megatron.write(folder, config.model, shapes, values, tokenizer)
             outcome = "megatron-core's torch_dist format; every weight reads back equal"
         else:
-            described |= {"torch_dtype": str(DTYPES[dtype]).removeprefix("torch.")}
-            outcome = _for_transformers(folder, described, outline, values, tokenizer, shard_bytes)
+            described |= {"torch_dtype": str(DTYPES[wide]).removeprefix("torch.")}
+            in_fp8 = partial(Fp8Export, checkpoint, config.precision, outline) if dtype == "fp8" else None
+            outcome = _for_transformers(folder, described, outline, values, tokenizer, shard_bytes, in_fp8)
     if tokenizer.kind == "null":
         notices.append("NullTokenizer has no files, so no tokenizer was written")
     print(*config.notices, *notices, f"exported {checkpoint.directory} to {output} in {dtype} as {outcome}", sep="\n")
@@ -73,7 +79,13 @@ def _rounded(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], dtype: 
 
 
 def _for_transformers(
-    folder: Path, described: dict[str, Any], outline: Outline, values: Values, tokenizer: Tokenizer, shard_bytes: int
+    folder: Path,
+    described: dict[str, Any],
+    outline: Outline,
+    values: Values,
+    tokenizer: Tokenizer,
+    shard_bytes: int,
+    in_fp8: Callable[[list[Rule], Values], Fp8Export] | None,
 ) -> str:
     model, why = outline.context.model, ""
     _write_description(folder, described, tokenizer, model.max_position_embeddings)
@@ -90,8 +102,17 @@ def _for_transformers(
 
     dtype = getattr(torch, described["torch_dtype"])
     mapping = rules(described["model_type"], model, outline.context.vocab_size)
-    _write_weights(folder, mapping, values, dtype, shard_bytes)
-    difference = verification.check_logits(folder, outline, values)
+    if in_fp8 is None:
+        _write_weights(folder, mapping, lambda rule: dict(rule.split(values(rule.name))), dtype, shard_bytes)
+        difference = verification.check_logits(folder, outline, values)
+    else:
+        export, by_name = in_fp8(mapping, values), {rule.name: rule for rule in mapping}
+        described = described | export.settings(described["model_type"])
+        _write_description(folder, described, tokenizer, model.max_position_embeddings)
+        _write_weights(folder, mapping, export.tensors, dtype, shard_bytes)
+        encoded = list(filter(export.encodes, mapping))
+        difference = verification.check_logits(folder, outline, lambda name: export.values(by_name[name]), encoded)
+        why += "".join(f"\n{notice}" for notice in export.notices())
     return f"{described['architectures'][0]}; in Transformers its FP32 logits differ from ours by {difference:.1e}{why}"
 
 
@@ -106,7 +127,8 @@ def _write_description(folder: Path, described: dict[str, Any], tokenizer: Token
         (folder / name).write_bytes(data)
 
 
-def _write_weights(folder: Path, mapping: list[Rule], values: Values, dtype: torch.dtype, shard_bytes: int) -> None:
+def _write_weights(folder: Path, mapping: list[Rule], held: Tensors, dtype: torch.dtype, shard_bytes: int) -> None:
+    """Files are sized as if all tensors had `dtype`, so FP8 ones are smaller than `shard_bytes`."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -114,19 +136,20 @@ def _write_weights(folder: Path, mapping: list[Rule], values: Values, dtype: tor
 
     groups = list(_shards(mapping, shard_bytes // dtype.itemsize))
     places: dict[str, str] = {}
+    size = 0
     for number, group in enumerate(groups, 1):
         name = WEIGHTS_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
         tensors: dict[str, torch.Tensor] = {}
         for rule in group:
-            tensors.update(rule.split(torch.zeros(rule.shape, dtype=dtype) if rule.absent else values(rule.name)))
+            tensors.update(rule.split(torch.zeros(rule.shape, dtype=dtype)) if rule.absent else held(rule))
         try:
             save_file(tensors, folder / name, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from error
         (folder / name).chmod((folder / "config.json").stat().st_mode)  # the library makes it private
         places |= dict.fromkeys(tensors, name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
     if len(groups) > 1:
-        size = sum(math.prod(rule.shape) for rule in mapping) * dtype.itemsize
         index = {"metadata": {"total_size": size}, "weight_map": places}
         (folder / (WEIGHTS_FILE + INDEX_SUFFIX)).write_text(json.dumps(index, indent=2) + "\n")
 

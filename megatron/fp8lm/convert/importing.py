@@ -20,6 +20,7 @@ from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.resolve import resolve
 from megatron.fp8lm.config.schema import ModelConfig, RunConfig
 from megatron.fp8lm.convert.architectures import CLASSES, is_multimodal, read_config
+from megatron.fp8lm.convert.fp8_import import Fp8Weights, block_size, is_fp8
 from megatron.fp8lm.convert.mapping import NAMES, Rule, rules
 from megatron.fp8lm.convert.published import Published, Weights
 from megatron.fp8lm.errors import UserError
@@ -40,7 +41,9 @@ def import_model(name: str, save: Path, revision: str | None = None, tokenizer_m
     if (described := source.json("config.json")) is None:
         adapter = source.find("adapter_config.json") is not None
         raise UserError(f"{name} has no config.json" + ("; merge this adapter into its base model first" * adapter))
-    kind, model, rows = read_config(described, name)
+    in_fp8 = is_fp8(described)
+    block = block_size(described, name) if in_fp8 else None
+    kind, model, rows = read_config(described | {"quantization_config": None} if in_fp8 else described, name)
     tokenizer = (source if tokenizer_model is None else Published(tokenizer_model)).tokenizer(rows)
     generation = source.json("generation_config.json") or {"eos_token_id": described.get("eos_token_id")}
     tokenizer = tokenizer.with_settings(generation_config=generation)
@@ -49,7 +52,7 @@ def import_model(name: str, save: Path, revision: str | None = None, tokenizer_m
     model = replace(model, padded_vocab_size=rows if rows > tokenizer.vocab_size else None)
     _run_config(model, torch.float32, save, name)  # before any weights are downloaded
 
-    weights = Weights(source.weight_files())
+    weights = Fp8Weights(source.weight_files(), block, name) if in_fp8 else Weights(source.weight_files())
     model, stored = _match(weights, kind, model, rows, name)
     mapping = rules(kind, model, rows)
     dtype = weights.kinds[stored[next(iter(mapping[-1].parts))]][1]
@@ -60,7 +63,7 @@ def import_model(name: str, save: Path, revision: str | None = None, tokenizer_m
     except OSError as error:
         raise UserError(f"cannot write to --save {save}: {error.strerror or error}") from error
 
-    for notice in tokenizer.notices:
+    for notice in (*tokenizer.notices, *weights.notices):
         print(notice)
     if is_multimodal(described):
         print("left out the vision tower and its projector: this is the language model alone")
@@ -100,7 +103,8 @@ def _match(weights: Weights, kind: str, model: ModelConfig, rows: int, name: str
         if found != shape:
             raise UserError(f"{stored[part]} has shape {list(found)} in {name}, and {list(shape)} by its config.json")
         if dtype not in _DTYPES:
-            raise UserError(f"{stored[part]} is {dtype} in {name}: weights must be FP32, BF16 or FP16")
+            allowed = "FP32, BF16 or FP16, or FP8 under a quantization_config"
+            raise UserError(f"{stored[part]} is {dtype} in {name}: weights must be {allowed}")
     for part in (part for rule in rules(kind, model, rows) if rule.absent for part in rule.parts):
         if weights.read(stored[part]).any():
             raise UserError(

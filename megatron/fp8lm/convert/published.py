@@ -115,6 +115,7 @@ class Weights:
     def __init__(self, files: list[Path]) -> None:
         self._open: tuple[Path, dict[str, torch.Tensor]] | None = None
         self._files: dict[str, Path] = {}
+        self.notices: list[str] = []
         self.kinds: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         for path in files:
             for name, tensor in self._tensors(path).items():

@@ -1,18 +1,20 @@
 """Transformers loads what was exported, and must compute what our own layers do.
 
-Both sides hold one layer at a time in FP32, with the weights rounded as they were exported.
+Both sides hold one layer at a time in FP32, with the weights rounded as they were exported. Transformers maps a wide
+export's files, but decodes an FP8 export whole.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from megatron.fp8lm.convert.mapping import Rule
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.model.build import Outline
 from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS
@@ -64,13 +66,20 @@ def tokenizer_difference(folder: Path, tokenizer: Tokenizer) -> str | None:
     return None
 
 
-def check_logits(folder: Path, outline: Outline, values: Callable[[str], torch.Tensor]) -> float:
-    """The largest difference between two logits."""
+def check_logits(
+    folder: Path, outline: Outline, values: Callable[[str], torch.Tensor], encoded: Iterable[Rule] = ()
+) -> float:
+    """The largest difference between two logits. Transformers must also decode the `encoded` weights to `values`."""
+    model = _load(folder)
+    for rule in encoded:
+        for part, expected in rule.split(values(rule.name)):
+            if not torch.equal(model.get_parameter(part), expected):
+                raise UserError(f"nothing was exported: Transformers decodes {part} to other values than ours")
     context = outline.context
     length = min(_TOKENS, context.model.seq_length)
     tokens = torch.randint(context.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     ours = _our_logits(outline, values, tokens)
-    difference, allowed = float((_their_logits(folder, tokens) - ours).abs().max()), TOLERANCE * float(ours.std())
+    difference, allowed = float((_their_logits(model, tokens) - ours).abs().max()), TOLERANCE * float(ours.std())
     if not difference <= allowed:
         raise UserError(
             f"nothing was exported: in Transformers the logits differ from ours by {difference:.2g}, "
@@ -100,15 +109,22 @@ def _our_logits(outline: Outline, values: Callable[[str], torch.Tensor], tokens:
     return chunk.output_layer.logits(x[:, 0], values("output_layer.weight" if untied else WORD_EMBEDDINGS).float())
 
 
-@torch.no_grad()
-def _their_logits(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
-    """Transformers maps the files in their own dtype. Each module gets an FP32 copy only while it runs."""
+def _load(folder: Path) -> Any:
     with _quiet_transformers() as transformers:
+        config = transformers.AutoConfig.from_pretrained(folder)
+        if hasattr(config, "quantization_config"):
+            config.quantization_config["dequantize"] = True  # as on a CPU, also where there is a GPU
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto", output_loading_info=True
+            folder, config=config, dtype="auto", output_loading_info=True
         )
     if faults := {kind: sorted(map(str, keys))[:4] for kind, keys in report.items() if keys}:
         raise UserError(f"nothing was exported: Transformers does not load it cleanly ({faults})")
+    return model
+
+
+@torch.no_grad()
+def _their_logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """The weights keep the files' dtype. Each module gets an FP32 copy only while it runs."""
     mapped = {parameter: parameter.data for parameter in model.parameters()}
 
     def widen(module: nn.Module, *unused: object) -> None:
