@@ -27,7 +27,7 @@ def return_to_e4m3(optimizer: Optimizer, slot: ParameterState, saved: Parts) -> 
         'pass embedding_weight="int8" to fp8.initialize to convert it',
         stacklevel=2,
     )
-    belongs, values = bool(slot.owned) and masters.belongs(slot, saved), slot.master_values()
+    belongs, values = bool(slot.owned) and masters.belongs(slot, saved, block), slot.master_values()
     parameter: Any = slot.parameter
     assert parameter.stored.format is INT8
     parameter.release_aliases()

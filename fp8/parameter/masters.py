@@ -14,10 +14,10 @@ import math
 import torch
 
 from fp8 import kernels
-from fp8.formats import FP32, INT8
+from fp8.formats import FP32, INT8, Block
 from fp8.parameter.published import spread_masters
 from fp8.parameter.restore import WEIGHT_PARTS, InMemory, Parts, copy_bytes, master_parts, restore_weight, values_of
-from fp8.parameter.state import ParameterState
+from fp8.parameter.state import ParameterState, weight_format
 from fp8.qtensor import QTensor
 from fp8.quantization import quantize
 
@@ -29,9 +29,10 @@ def copied(part: QTensor, device: torch.device | str) -> QTensor:
     return QTensor(data, scale[0] if scale else None, part.block)
 
 
-def _rounding(slot: ParameterState, parts: Parts) -> torch.Tensor:
+def _rounding(slot: ParameterState, parts: Parts, block: Block | None = None) -> torch.Tensor:
     """What a read of the FP8 weight showed when `parts` were its state."""
-    weight = parts["weight"] if "weight" in parts else quantize(parts["master"], slot.weight.format, slot.weight.block)
+    block = block or slot.weight.block
+    weight = parts["weight"] if "weight" in parts else quantize(parts["master"], weight_format(block), block)
     return weight.dequantize(slot.dtype)
 
 
@@ -114,13 +115,23 @@ def load(slot: ParameterState, parts: Parts) -> None:
         _set_aside(slot, parts)
 
 
-def belongs(slot: ParameterState, parts: Parts) -> bool:
-    """Whether the present weight is the saved one, as the model's dtype and this level's master have rounded it."""
-    if torch.equal(slot.owned_weight.dequantize(slot.dtype), _rounding(slot, parts)):
+def belongs(slot: ParameterState, parts: Parts, block: Block | None = None) -> bool:
+    """Whether the present weight is the saved one, as the model's dtype and this level's master have rounded it.
+
+    `block` is the saved weight's, where that is known to differ from the present one.
+    """
+    rounded = _rounding(slot, parts, block)
+    if torch.equal(slot.owned_weight.dequantize(slot.dtype), rounded):
         return True
-    saved, limits = values_of(parts), torch.finfo(slot.dtype)
+    present, limits = slot.master_values(), torch.finfo(slot.dtype)
     relative = limits.eps + (0.0 if slot.storage.master is FP32 else 2.0**-10)
-    allowed = relative * (saved.abs() + 2.0**-10 * saved.abs().max() + limits.tiny)
-    if slot.weight.format is INT8 and slot.storage.master in (INT8, None):  # whose steps are the same for all values
-        allowed += saved.abs().max() / INT8.largest ** (1 if slot.master is None else 2)
-    return bool(((slot.master_values() - saved).abs() <= allowed).all())
+    integers = slot.weight.format is INT8
+
+    def matches(saved: torch.Tensor) -> bool:
+        allowed = relative * (saved.abs() + 2.0**-10 * saved.abs().max() + limits.tiny)
+        if integers and slot.storage.master in (INT8, None):  # whose steps are the same for all values
+            allowed += saved.abs().max() / INT8.largest ** (1 if slot.master is None else 2)
+        return bool(((present - saved).abs() <= allowed).all())
+
+    # A sharded model saves its weights' own values, and int8 does not round those to the very same bytes.
+    return matches(values_of(parts)) or (integers and matches(rounded.float()))

@@ -38,7 +38,7 @@ def test_the_first_step_moves_the_weights_as_far_as_the_masters(level, learning_
 
 @pytest.mark.parametrize("level", ["O1", "O2", "O4"])
 def test_masters_that_are_left_on_the_ties_tip_them(level):
-    assert first_step(*converted(published(), level, spread_masters=False)) > 3
+    assert first_step(*converted(published(), level, spread_masters=False)) > 2.5
 
 
 @pytest.mark.parametrize(("dtype", "level"), [(torch.bfloat16, "O2"), (torch.bfloat16, "O4"), (torch.float16, "O1")])

@@ -61,15 +61,15 @@ def _masters(flags):
         return {entry.name: (entry.slot.master_values(), entry.slot.weight.dequantize()) for entry in trainer.entries}
 
 
-@pytest.mark.parametrize(("level", "bound"), [("O1", 0), ("O2", 1e-6), ("O4", 1e-3)])
-def test_fine_tuning_seeds_the_masters_from_the_files_bf16_values(level, bound, tmp_path):
+@pytest.mark.parametrize("level", ["O1", "O2", "O4"])
+def test_fine_tuning_seeds_the_masters_from_the_files_bf16_values(level, tmp_path):
     model = imported("gpt2", tmp_path, dtype=torch.bfloat16)
     shape = "--max-position-embeddings 96 --tokenizer-type SavedTokenizer --vocab-size 259"
     tokenizer = f"--tokenizer-model {tmp_path}/checkpoint/iter_0000000/tokenizer"
     (held,) = workers.run(1, _masters, f"--load {tmp_path}/checkpoint {shape} {tokenizer} --bf16 --opt-level {level}")
     master, weight = held["decoder.layers.1.mlp.linear_fc1.weight"]
     values = model.transformer.h[1].mlp.c_fc.weight.float().t()
-    assert (master - values).norm() <= bound * values.norm()
+    assert (master.bfloat16().float() - values).norm() <= 1e-5 * values.norm()  # they are spread within BF16's rounding
     assert (weight - values).norm() > 0.02 * values.norm()
 
 

@@ -134,7 +134,7 @@ def test_a_wide_model_is_rounded_once_unless_it_is_gpt2(name, expected, tmp_path
     assert expected in run(f"export-hf --load {tmp_path}/checkpoint --output {tmp_path}/out --dtype fp8")
     loaded = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").named_parameters())
     for key, values in original.named_parameters():
-        error = float((loaded[key] - values).norm() / values.norm())
+        error = float(((loaded[key] - values).norm() / values.norm()).detach())
         assert 0.02 < error < 0.03 if ".layers." in key and values.dim() == 2 else error == 0
 
 
