@@ -39,15 +39,20 @@ def tune(model: str, folder: Path, flags: str) -> dict[str, Any]:
     return held_out_losses(run, folder / "held_out.jsonl", run / "after.json")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="JSON Lines of 300 conversations or more")
-    content = parser.parse_args().file.read_bytes()
+def split(file: Path) -> Path:
+    """A folder with the file's records as train.jsonl and held_out.jsonl."""
+    content = file.read_bytes()
     folder, lines = WORK / f"tuning-{hashlib.sha256(content).hexdigest()[:16]}", content.strip().splitlines(True)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.jsonl").write_bytes(b"".join(lines[:-HELD_OUT]))
     (folder / "held_out.jsonl").write_bytes(b"".join(lines[-HELD_OUT:]))
+    return folder
 
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="JSON Lines of 300 conversations or more")
+    folder = split(parser.parse_args().file)
     results: dict[str, Any] = {}
     for model in (SMOLLM2, GPT2):
         kept = folder / model / "untuned.json"

@@ -60,15 +60,17 @@ class Fp8Export:
         kinds = {name: declared.kind for name, *_, declared in outline.sites}
         first = precision.num_layers_at_start_in_bf16
         fp8_layers = range(first, outline.context.model.num_layers - precision.num_layers_at_end_in_bf16)
-        self._stored_in: dict[str, Block | None] = {}  # the blocks of each weight that the run stored in one byte
+        self._stored_in: dict[str, Block | None] = {}  # the blocks of each one-byte weight that is exported
         self._encoded: set[str] = set()  # by our names
         self._wide: dict[str, list[str]] = {}  # their modules, by the reason
         self._unlisted: list[str] = []  # their other matrices in the layers, such as routers
         for rule in mapping:
             kind, layer = kinds.get(rule.name, "vector"), _LAYER.match(rule.name)
             trained_wide = layer is not None and int(layer[1]) not in fp8_layers
-            self._stored_in[rule.name] = None if trained_wide else Storage.of(self._recipe, kind, self._dtype).weight
-            if kind == "linear" and (reason := _reason_to_stay_wide(rule, trained_wide=trained_wide)):
+            reason = _reason_to_stay_wide(rule, trained_wide=trained_wide) if kind == "linear" else None
+            # A layer's matrix that is served wide gets its masters, which have the lower loss.
+            self._stored_in[rule.name] = None if reason else Storage.of(self._recipe, kind, self._dtype).weight
+            if reason:
                 self._wide.setdefault(reason, []).extend(map(_module, rule.parts))
             elif kind == "linear":
                 self._encoded.add(rule.name)

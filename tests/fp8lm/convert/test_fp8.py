@@ -69,15 +69,17 @@ def test_transformers_loads_the_weights_that_the_run_multiplied(name, trained, t
     said = run(f"export-hf --load {checkpoint} --output {tmp_path}/out --dtype fp8")
     assert RUNS[name][1] in said
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    files, saved = load_file(tmp_path / "out/model.safetensors"), Checkpoint(checkpoint / "iter_0000001")
     changed = 0
     for rule in mapping_of(checkpoint):
-        for part, expected in rule.split(weights[rule.name].bfloat16()):
+        wide = ".layers." in rule.name and files[next(iter(rule.parts))].dtype is torch.bfloat16
+        for part, expected in rule.split((saved.values(rule.name) if wide else weights[rule.name]).bfloat16()):
             changed += int((model.get_parameter(part) != expected).sum())
             torch.testing.assert_close(model.get_parameter(part), expected, rtol=0, atol=1e-5)
     assert changed == sum(int(line.split()[-3]) for line in said.splitlines() if MOVED in line) < 200
 
     # With a GPU, Transformers keeps in FP8 every linear layer that the config does not list.
-    scaled = {key.removesuffix(".weight_scale_inv") for key in load_file(tmp_path / "out/model.safetensors")}
+    scaled = {key.removesuffix(".weight_scale_inv") for key in files}
     linears = {key for key, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     settings = json.loads((tmp_path / "out/config.json").read_text()).get("quantization_config")
     if name in ("192", "576"):
