@@ -6,12 +6,31 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from fp8.formats import E4M3, INT8
+import numpy as np
+import torch
+
+from fp8.formats import E4M3, INT8, Block
 from fp8.optimizer.step import Optimizer
 from fp8.parameter import masters
 from fp8.parameter.restore import InMemory, Parts, restore_weight
 from fp8.parameter.state import ParameterState
 from fp8.qtensor import QTensor
+
+
+def pack_scales(slot: ParameterState, scales: torch.Tensor) -> dict[str, Any]:
+    """An int8 weight's scales as a state's entries, under the keys and tensor shapes that an E4M3 weight has.
+
+    `torch.distributed.checkpoint` loads into a new optimizer's state, and refuses another key or shape. Only what is no
+    tensor may differ, so the scales go there, as little-endian FP32.
+    """
+    grid = (slot.storage.former_weight or Block.SQUARE).grid(len(slot.owned), slot.columns)
+    return {"weight_scale": scales.new_zeros(grid), "weight_block": scales.cpu().numpy().astype("<f4").tobytes()}
+
+
+def unpack_scales(packed: bytes, data: torch.Tensor) -> torch.Tensor:
+    """What `pack_scales` took, for the weight's `data`."""
+    scales = torch.from_numpy(np.frombuffer(packed, "<f4").astype(np.float32))
+    return scales.view(Block.TILE.grid(*data.shape)).to(data.device)
 
 
 def return_to_e4m3(optimizer: Optimizer, slot: ParameterState, saved: Parts) -> None:

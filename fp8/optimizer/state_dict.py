@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from fp8.formats import Block, get_format
-from fp8.optimizer.older_embeddings import return_to_e4m3
+from fp8.formats import INT8, Block, get_format
+from fp8.optimizer.older_embeddings import pack_scales, return_to_e4m3, unpack_scales
 from fp8.optimizer.state_view import entry_of
 from fp8.optimizer.step import Optimizer
 from fp8.optimizer.updates import check_group
@@ -55,6 +55,8 @@ def export(optimizer: Optimizer, groups: list[dict[str, Any]] | None = None) -> 
             # A checkpoint is read into these tensors and into the model's in any order, so they must not overlap.
             shared = name in WEIGHT_PARTS and isinstance(parameter, Weight)
             own.update(_entries(name, masters.copied(part, slot.device) if shared else part))
+        if own.get("weight_format") == INT8.name:
+            own.update(pack_scales(slot, own["weight_scale"]))
         state[index] = {"step": entry_of(slot, "step"), "grad_format": slot.grad.wire.format.name}
         state[index].update({_shard_key(slot): own} if slot.sharded else own)
         if added := optimizer.user_state.get(parameter):
@@ -128,6 +130,8 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
             parts = {name: _part(entry, name, slot.device) for name in names}
             if run["version"] == 1:
                 return_to_e4m3(optimizer, slot, parts)
+            if slot.sharded and slot.storage.weight is Block.TILE:
+                _share_scales(optimizer, slot, parts)
             masters.load(slot, parts)
             restore_moments(slot, InMemory(slot, parts))
             if slot.grad.widen_after is not None and entry["grad_format"] == "bf16":
@@ -137,6 +141,17 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         optimizer.skipped_steps.fill_(run["skipped"])
         optimizer.load_scaling_state(run.get("scaling", {}))
     optimizer.gather_weights()
+
+
+def _share_scales(optimizer: Optimizer, slot: ParameterState, parts: Parts) -> None:
+    """Give each rank all of a saved int8 weight's scales, in case the model's state is loaded afterwards."""
+    scales = torch.zeros_like(slot.weight.tensors()[1])
+    if slot.owned and (saved := masters.weight_of(parts, Block.TILE)).format is INT8:
+        scales[slot.owned.start : slot.owned.stop] = saved.tensors()[1]
+    link = next(each.link for each in optimizer.gatherers if any(slot in bucket for bucket in each.buckets))
+    link.run(link.all_reduce_plain(scales), slot.device)
+    if scales.all():
+        masters.set_scales_aside(slot, scales)
 
 
 def _entries(name: str, part: QTensor) -> dict[str, Any]:
@@ -155,4 +170,6 @@ def _part(entry: Mapping[str, Any], name: str, device: torch.device | None = Non
     if name in entry:
         return QTensor(entry[name].to(device))
     data = entry[f"{name}_bytes"].to(device).view(get_format(entry[f"{name}_format"]).dtype)
+    if data.dtype is INT8.dtype:
+        return QTensor(data, unpack_scales(entry[f"{name}_block"], data), Block.TILE)
     return QTensor(data, entry[f"{name}_scale"].to(device), Block(entry[f"{name}_block"]))

@@ -59,6 +59,7 @@ class Optimizer(torch.optim.Optimizer):
         self.skipped_steps = torch.zeros((), dtype=torch.int64, device=self.device)
         self.clipped = GroupedGradients(self.data_parallel)  # for `fp8.clip_grad_norm_`, whose parameters may be others
         self.waiting_masters: dict[ParameterState, list[Parts]] = {}  # until the next step: see `parameter.masters`
+        self.waiting_scales: dict[ParameterState, list[torch.Tensor]] = {}  # the same, of whole int8 weights
         self._stepped = GroupedGradients(self.data_parallel)
         self._rules = dict(rules)
         self._adamw = AdamWRule(self.device)
@@ -136,6 +137,7 @@ class Optimizer(torch.optim.Optimizer):
                 autoscale.advance(self.applied)
         self.clock.step += 1
         self.waiting_masters.clear()
+        self.waiting_scales.clear()
 
     @property
     def reducers(self) -> list[GradientReducer]:

@@ -5,6 +5,8 @@
   copy is written back: that is how averaged weights are swapped in for an evaluation.
 - Loading an optimizer's state never changes a weight. A saved master that does not belong to the present weight waits
   in the same way for the model's state, so the two load in either order.
+- An int8 scale is no power of two, so a 16-bit read of the weight does not round back to the same bytes. Its scales
+  wait too, for the rows of which this rank has no master.
 """
 
 from __future__ import annotations
@@ -29,11 +31,14 @@ def copied(part: QTensor, device: torch.device | str) -> QTensor:
     return QTensor(data, scale[0] if scale else None, part.block)
 
 
+def weight_of(parts: Parts, block: Block) -> QTensor:
+    """The one-byte weight when `parts` were its state. A full master gives it in these blocks."""
+    return parts["weight"] if "weight" in parts else quantize(parts["master"], weight_format(block), block)
+
+
 def _rounding(slot: ParameterState, parts: Parts, block: Block | None = None) -> torch.Tensor:
     """What a read of the FP8 weight showed when `parts` were its state."""
-    block = block or slot.weight.block
-    weight = parts["weight"] if "weight" in parts else quantize(parts["master"], weight_format(block), block)
-    return weight.dequantize(slot.dtype)
+    return weight_of(parts, block or slot.weight.block).dequantize(slot.dtype)
 
 
 def _set_aside(slot: ParameterState, parts: Parts) -> None:
@@ -53,10 +58,31 @@ def _recall(slot: ParameterState, owned: torch.Tensor) -> Parts | None:
     return None
 
 
+def set_scales_aside(slot: ParameterState, scales: torch.Tensor) -> None:
+    """Keep the scales of a whole int8 weight whose values may be written back."""
+    if slot.optimizer is not None:
+        waiting = slot.optimizer.waiting_scales.setdefault(slot, [])
+        waiting.append(scales.to("cpu", copy=True))
+        del waiting[:-_WAITING]
+
+
+def _recall_bytes(slot: ParameterState, values: torch.Tensor) -> QTensor | None:
+    """The int8 weight under waiting scales of which these values are a read."""
+    for scales in reversed([] if slot.optimizer is None else slot.optimizer.waiting_scales.get(slot, [])):
+        weight = QTensor(torch.ones_like(slot.weight.data), scales.to(slot.device), Block.TILE)
+        weight.data.copy_((values / weight.dequantize()).round_().clamp_(-INT8.largest, INT8.largest))
+        if torch.equal(weight.dequantize(slot.dtype).float(), values):
+            return weight
+    return None
+
+
 def before_write(slot: ParameterState) -> None:
     """Set the master aside if the user holds a copy of the weight."""
-    if slot.copied_at == slot.clock.step and slot.master is not None and slot.owned:
-        _set_aside(slot, master_parts(slot))
+    if slot.copied_at == slot.clock.step:
+        if slot.master is not None and slot.owned:
+            _set_aside(slot, master_parts(slot))
+        if slot.storage.weight is Block.TILE and (slot.sharded or slot.master is None):
+            set_scales_aside(slot, slot.weight.tensors()[1])
     slot.copied_at = None
 
 
@@ -65,10 +91,15 @@ def overwrite(slot: ParameterState, values: torch.Tensor, *, loading: bool) -> N
     rows = slice(slot.owned.start, slot.owned.stop)
     values = values.reshape(slot.rows, slot.columns)
     recalled = _recall(slot, values[rows]) if slot.owned else None
-    if recalled is not None:
+    whole = _recall_bytes(slot, values) if recalled is not None or slot.master is None or not slot.owned else None
+    if recalled is not None or whole is not None:
         before_write(slot)
         slot.assign(values)
-        restore_weight(slot, InMemory(slot, recalled))
+        if whole is not None:
+            for target, source in zip(slot.weight.tensors(), whole.tensors(), strict=True):
+                target.copy_(source)
+        if recalled is not None:
+            restore_weight(slot, InMemory(slot, recalled))
         return
     rounded, master = slot.weight.dequantize(slot.dtype).float(), slot.master_values()
     exported = master.to(slot.dtype).float()

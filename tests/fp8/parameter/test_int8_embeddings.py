@@ -2,12 +2,15 @@
 
 import copy
 import io
+import itertools
 import warnings
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import fp8
 from fp8.formats import E4M3, INT8, Block
@@ -21,6 +24,7 @@ RECIPES = {
     "delayed": {"opt_level": "O4", "scaling": "delayed"},
     "FP8 output layer": {"opt_level": "O4", "head_product": "fp8"},
 }
+WRITTEN_IN = {INT8: {}, E4M3: {"embedding_weight": "e4m3"}}
 
 
 def tied(seed=0):
@@ -91,9 +95,10 @@ def test_a_compiled_fp8_output_layer_reads_them():
 def _resume(names, fmt, dtype, **options):
     """A run that has saved in `fmt` goes on under the default flags, whichever state is loaded first."""
     for name in names:
-        model, optimizer = converted(dtype=dtype, embedding_weight=fmt.name, **RECIPES[name], **options)
+        model, optimizer = converted(dtype=dtype, **WRITTEN_IN[fmt], **RECIPES[name], **options)
         train(model, optimizer, 2)
-        saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+        saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         assert saved[1]["fp8"]["version"] == (2 if fmt is INT8 else 1)
         expected = train(model, optimizer, 3)
         for order in (0, 1), (1, 0):
@@ -112,15 +117,41 @@ def test_a_run_resumes_bit_for_bit_in_the_format_that_it_had(fmt, dtype):
     _resume(RECIPES, fmt, dtype)
 
 
-def _resume_sharded():
+def _resume_through_dcp(folder, **options):
+    for (name, recipe), fmt in itertools.product(list(RECIPES.items())[:4], (INT8, E4M3)):
+        run, resumed = converted(**recipe, **WRITTEN_IN[fmt], **options), converted(1, **recipe, **options)
+        train(*run, 2)
+        saved, state = (dict(zip("mo", get_state_dict(*each), strict=True)) for each in (run, resumed))
+        dcp.save(saved, checkpoint_id=folder / name / fmt.name)
+        dcp.load(state, checkpoint_id=folder / name / fmt.name)
+        set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+        assert resumed[0][0].weight.stored.format is fmt and train(*resumed, 2) == train(*run, 2), name
+
+
+def _swap_and_restore(**options):
+    model, optimizer = converted(dtype=torch.bfloat16, **options)
+    train(model, optimizer, 1)
+    saved, before = copy.deepcopy(model.state_dict()), model[0].weight.stored.dequantize()
+    model.load_state_dict(tied(1).state_dict())
+    model.load_state_dict(saved)
+    assert torch.equal(model[0].weight.stored.dequantize(), before)
+
+
+def test_a_copy_that_is_written_back_gives_the_same_bytes():
+    _swap_and_restore(**RECIPES["no residual"])
+
+
+def _resume_sharded(folder):
     for fmt in INT8, E4M3:
-        _resume(["O3", "O4", "delayed"], fmt, torch.bfloat16, shard_optimizer=True)
+        _resume(["O3", "O4", "no residual", "delayed"], fmt, torch.bfloat16, shard_optimizer=True)
+    _resume_through_dcp(folder, dtype=torch.bfloat16, shard_optimizer=True)
+    _swap_and_restore(opt_level="O4", shard_optimizer=True)
     runs = [train(*converted(opt_level="O4", shard_optimizer=sharded), 3) for sharded in (True, False)]
     assert runs[0] == runs[1]
 
 
-def test_shards_gather_them_and_resume_too():
-    workers.run(2, _resume_sharded)
+def test_shards_gather_them_and_resume_too(tmp_path):
+    workers.run(2, _resume_sharded, tmp_path)
 
 
 def test_naming_int8_converts_an_older_state():
