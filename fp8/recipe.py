@@ -12,6 +12,7 @@ from fp8._moved import forwarding
 
 # "native" is the model's own dtype: BF16 in mixed precision.
 LinkFormat = Literal["native", "e4m3", "e5m2", "int8"]
+TransferFormat = Literal["native", "e4m3", "e5m2", "int8", "int8-hadamard"]
 Moment = Literal["fp32", "bf16", "fp16", "e4m3"]
 
 # The most micro-batches that `grad="auto"` sums in one byte; docs/results.md has the measurement behind it.
@@ -75,6 +76,12 @@ class Recipe:
 
     # The link between context-parallel ranks: attention's inputs, its output, and their gradients.
     context_link: LinkFormat = "native"
+
+    # The link to other ranks' experts: tokens out, outputs back, and then the gradients of each, in reverse.
+    dispatch_fwd_link: TransferFormat = "native"
+    combine_fwd_link: TransferFormat = "native"
+    combine_bwd_link: TransferFormat = "native"
+    dispatch_bwd_link: TransferFormat = "native"
 
     # False runs the weight-gradient GEMM in the model's dtype. The forward and input-gradient GEMMs stay FP8.
     fp8_wgrad: bool = True
@@ -177,7 +184,8 @@ def choices() -> dict[str, tuple[str, ...]]:
 _O1 = {"product": "e4m3", "weight": "e4m3", "grad": "auto", "embedding_grad": "bf16", "grad_link": "e4m3"}
 _O2 = {**_O1, "master": "fp16", "exp_avg": "e4m3", "exp_avg_sq": "fp16"}
 _O3 = {**_O2, "embedding_weight": "int8", "tensor_link": "e4m3", "sequence_link": "e4m3", "pipeline_link": "int8"}
-_O3 |= {"context_link": "int8"}
+_O3 |= {"context_link": "int8", "dispatch_fwd_link": "e4m3", "combine_bwd_link": "e4m3"}
+_O3 |= {"combine_fwd_link": "int8-hadamard", "dispatch_bwd_link": "int8-hadamard"}
 _O4 = {**_O3, "master": "residual", "exp_avg_sq": "e4m3", "activations": "e4m3"}
 LEVELS = MappingProxyType({"O0": {}, "O1": _O1, "O2": _O2, "O3": _O3, "O4": _O4})
 

@@ -63,6 +63,8 @@ def assemble(by_rank):
         target = whole.setdefault(name, torch.full(partition.shape, torch.nan))
         for local, start, length in partition.spans():
             old = target.narrow(partition.axis or 0, start, length)
+            if target.dim() > 1 and partition.of_experts:
+                old = old.narrow(1, partition.first_column, values.shape[1])
             new = values.narrow(partition.axis or 0, local, length)
             assert old.isnan().all() or torch.equal(old, new), f"the copies of {name} differ"
             old.copy_(new)

@@ -37,6 +37,7 @@ _KERNEL_SETUP = ("set_jit_fusion_options", "_compile_dependencies", "warmup_trai
 _TIMEOUT_S = 600
 
 Losses = dict[int, float]  # by iteration
+Steps = dict[int, dict[str, Any]]  # by iteration: at least its lm_loss and grad_norm
 
 
 def has_megatron_lm() -> bool:
@@ -44,13 +45,21 @@ def has_megatron_lm() -> bool:
 
 
 def megatron_lm(flags: str, ranks: int = 1) -> Losses:
+    return {iteration: step["lm_loss"] for iteration, step in megatron_lm_steps(flags, ranks).items()}
+
+
+def fp8lm(flags: str, ranks: int = 1) -> Losses:
+    return {iteration: step["lm_loss"] for iteration, step in fp8lm_steps(flags, ranks).items()}
+
+
+def megatron_lm_steps(flags: str, ranks: int = 1) -> Steps:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         importlib.import_module("megatron.training.training")  # here, so that no rank has to
     return _launch(_run_megatron_lm, f"{ON_CPU} {_MEGATRON_ONLY} {flags}", ranks)
 
 
-def fp8lm(flags: str, ranks: int = 1) -> Losses:
+def fp8lm_steps(flags: str, ranks: int = 1) -> Steps:
     import_core()
     importlib.import_module("megatron.fp8lm.training.loop")
     return _launch(_run_ours, f"pretrain {ON_CPU} {flags}", ranks)
@@ -61,7 +70,7 @@ def export(flags: str) -> None:
     _launch(lambda words, _: sys.exit(main(words)), f"export-hf --format megatron-lm {flags}", 1)
 
 
-def _launch(program: Callable[[list[str], Path], None], flags: str, ranks: int) -> Losses:
+def _launch(program: Callable[[list[str], Path], None], flags: str, ranks: int) -> Steps:
     with socket.socket() as reservation, tempfile.TemporaryDirectory() as folder:
         # Rank 0 can still listen on this port, and the kernel gives it to nobody else.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -81,7 +90,7 @@ def _launch(program: Callable[[list[str], Path], None], flags: str, ranks: int) 
         if any(process.exitcode for process in processes):
             raise RuntimeError(f"a rank failed under {' '.join(flags.split())}:\n{log.read_text()[-6000:]}")
         records = map(json.loads, metrics.read_text().splitlines() if metrics.exists() else ())
-        return {record["iteration"]: record["lm_loss"] for record in records if "lm_loss" in record}
+        return {record["iteration"]: record for record in records if "lm_loss" in record}
 
 
 def _rank(program: Callable[[], None], log: Path, port: int, ranks: int, rank: int) -> None:
@@ -101,7 +110,7 @@ def _run_ours(words: list[str], metrics: Path) -> None:
 
 
 def _run_megatron_lm(words: list[str], metrics: Path) -> None:
-    """What Megatron-LM's pretrain_gpt.py, which is in no wheel, does for a dense GPT."""
+    """What Megatron-LM's pretrain_gpt.py, which is in no wheel, does for a GPT."""
     from megatron.core.enums import ModelType
     from megatron.training import argument_utils, arguments, global_vars, initialize, training
     from megatron.training.datasets.providers import build_gpt_datasets
@@ -147,5 +156,5 @@ def _recorded_step(step: Callable[..., Any], metrics: Path, *args: object, **kwa
     if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
         with metrics.open("a") as file:
             record = {"iteration": get_train_state().iteration + 1, "lm_loss": float(result[0]["lm loss"])}
-            print(json.dumps(record), file=file)
+            print(json.dumps({**record, "grad_norm": result[5] and float(result[5])}), file=file)
     return result

@@ -34,6 +34,11 @@ _FIXED = (
     "add_bias_linear",
     "add_qkv_bias",
     "untie_embeddings_and_output_weights",
+    "num_experts",
+    "moe_ffn_hidden_size",
+    "moe_shared_expert_intermediate_size",
+    "moe_shared_expert_gate",
+    "moe_router_enable_expert_bias",
 )
 # These change what the model computes too, but training on for a longer context changes them on purpose.
 _ADJUSTABLE = (
@@ -50,6 +55,13 @@ _ADJUSTABLE = (
     "softmax_scale",
     "norm_epsilon",
     "openai_gelu",
+    "moe_router_topk",
+    "moe_router_score_function",
+    "moe_router_pre_softmax",
+    "moe_router_topk_scaling_factor",
+    "moe_router_num_groups",
+    "moe_router_group_topk",
+    "moe_expert_capacity_factor",
 )
 _VOCABULARIES = ("embedding.word_embeddings.weight", "output_layer.weight")
 _NAMED = 4

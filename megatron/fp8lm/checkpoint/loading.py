@@ -31,6 +31,7 @@ from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
 
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size", "context_parallel_size")
+_EXPERT_LAYOUT = ("expert_model_parallel_size", "expert_tensor_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -247,6 +248,9 @@ class Loader:
                 for name in _LAYOUT
             )
         )
+        if same_layout and self.config.model.num_experts is not None:
+            saved = checkpoint.run["config"]["parallel"]
+            same_layout = all(saved[name] == getattr(self.config.parallel, name) for name in _EXPERT_LAYOUT)
         scaling = ranks.each(lambda: checkpoint.scaling_state(ranks.rank) if same_layout else {})
         exact = ranks.all(ranks.each(lambda: state.restore(trainer, checkpoint, with_optimizer)))
         trainer.optimizer.load_scaling_state(scaling)

@@ -34,12 +34,13 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """A vector is a matrix of one row. Rows in no span pad the vocabulary, and are not stored."""
+    """A vector is a matrix of one row. Rows in no span pad the vocabulary or an expert, and are not stored."""
 
     rows: int
     columns: int
     axis: int
     spans: tuple[tuple[int, int, int], ...]  # local start, global start and length, along the axis
+    first_column: int = 0  # of a shard of experts, which has some rows and some columns
 
     @staticmethod
     def whole(shape: tuple[int, ...]) -> Placement:
@@ -56,7 +57,7 @@ class Placement:
             boxes = [Box(rows, range(local, local + n), rows.start, start) for local, start, n in self.spans]
         else:
             kept = [(overlap(rows, range(local, local + n)), start - local) for local, start, n in self.spans]
-            boxes = [Box(part, range(self.columns), part.start + shift, 0) for part, shift in kept]
+            boxes = [Box(part, range(self.columns), part.start + shift, self.first_column) for part, shift in kept]
         return [box for box in boxes if box.rows and box.columns]
 
 

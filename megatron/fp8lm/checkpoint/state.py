@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 
@@ -13,13 +14,22 @@ from fp8.parameter.published import spread_masters
 from fp8.parameter.restore import WEIGHT_PARTS, Layout, restore_moments, restore_weight, stored_parts
 from fp8.parameter.state import slot_shape
 from fp8.qtensor import QTensor
-from megatron.fp8lm.checkpoint.manifest import Placement, StoredParameter, data_key, scale_key, scaling_prefix, shifted
+from megatron.fp8lm.checkpoint.manifest import (
+    Placement,
+    StoredParameter,
+    data_key,
+    overlap,
+    scale_key,
+    scaling_prefix,
+    shifted,
+)
 from megatron.fp8lm.checkpoint.reader import Checkpoint, stripes
 from megatron.fp8lm.checkpoint.shards import Piece
 
 if TYPE_CHECKING:
     from fp8.optimizer.adamw import AdamW
     from megatron.fp8lm.model.parameters import Entry, Partition
+    from megatron.fp8lm.parallel.expert_parallel import ExpertPartition
     from megatron.fp8lm.parallel.topology import Topology
 
 
@@ -55,7 +65,7 @@ def placement_of(entry: Entry) -> Placement:
 
 def _placement(partition: Partition) -> Placement:
     axis = 1 if len(partition.shape) == 1 else partition.axis or 0
-    return Placement(*slot_shape(partition.local_shape), axis, tuple(partition.spans()))
+    return Placement(*slot_shape(partition.local_shape), axis, tuple(partition.spans()), partition.first_column)
 
 
 def collect(trainer: TrainingState, with_optimizer: bool) -> tuple[dict[str, StoredParameter], list[Piece]]:
@@ -66,7 +76,8 @@ def collect(trainer: TrainingState, with_optimizer: bool) -> tuple[dict[str, Sto
     parameters, pieces = {}, []
     for position, entry in enumerate(trainer.entries):
         slot = entry.slot
-        falls_here = slot.sharded or position % topology.replicas == topology.replica_rank
+        replicas = topology.replicas_of(entry.partition)
+        falls_here = slot.sharded or position % replicas.size == replicas.rank
         if not (entry.primary and slot.owned and falls_here):
             continue
         parts = {part: held for part, held in stored_parts(slot).items() if with_optimizer or part in WEIGHT_PARTS}
@@ -104,7 +115,7 @@ def restore(trainer: TrainingState, checkpoint: Checkpoint, with_optimizer: bool
         steps[slot] = checkpoint.parameters[entry.name].steps if with_optimizer else 0
         if not slot.owned:
             continue
-        saved = _SavedParameter(entry, checkpoint)
+        saved = (_SavedExperts if entry.partition.of_experts else _SavedParameter)(entry, checkpoint)
         exact &= restore_weight(slot, saved)
         if with_optimizer:
             exact &= restore_moments(slot, saved)
@@ -141,6 +152,37 @@ class _SavedParameter:
 
     def _local(self, read: Callable[[range, range], torch.Tensor], rows: range) -> torch.Tensor:
         return local_values(read, self._entry.partition, self._entry.slot.device, rows)
+
+
+class _SavedExperts(_SavedParameter):
+    """No block spans two experts, so their bytes also serve at another --expert-model-parallel-size."""
+
+    def __init__(self, entry: Entry, checkpoint: Checkpoint) -> None:
+        super().__init__(entry, checkpoint)
+        saved, own = checkpoint.parameters[entry.name], cast("ExpertPartition", entry.partition)
+        self._holders: list[tuple[int, range]] = []  # ranks of the saved run, and which of our rows each one's are
+        ranks = len(saved.placements)
+        whole_experts = ranks % own.shards == 0 and own.experts % (ranks // own.shards) == 0
+        one_scale = Block.TENSOR.value in saved.parts.values()
+        if self.same_partition or one_scale or not whole_experts or len(own.shape) == 1:
+            return
+        then = [replace(own, rank=rank, ranks=ranks) for rank in range(own.rank % own.shards, ranks, own.shards)]
+        if all(saved.placements.get(each.rank) == _placement(each) for each in then):
+            self.same_partition = True
+            for each in then:
+                first = (each.local_experts.start - own.local_experts.start) * own.padded_height
+                self._holders.append((each.rank, range(first, first + each.local_shape[0])))
+
+    def stored(self, part: str, rows: range) -> QTensor:
+        if not self._holders:
+            return super().stored(part, rows)
+        pieces = [
+            self._checkpoint.stored(self._entry.name, part, rank, shifted(shared, -held.start))
+            for rank, held in self._holders
+            if (shared := overlap(rows, held))
+        ]
+        data, *scale = (torch.cat(each) for each in zip(*(piece.tensors() for piece in pieces), strict=True))
+        return QTensor(data, scale[0] if scale else None, pieces[0].block)
 
 
 def local_values(

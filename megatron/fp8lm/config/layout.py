@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from fp8._moved import forwarding
 from megatron.fp8lm.config.architecture import check_architecture_flags, settle_architecture
 from megatron.fp8lm.config.arguments import Arguments
+from megatron.fp8lm.config.experts import EXPERT, EXPERT_TENSOR, expert_ranks, resolve_expert_layout, resolve_experts
 from megatron.fp8lm.config.long_context import CONTEXT, resolve_comm_type
 from megatron.fp8lm.config.pipeline import resolve_pipeline
 from megatron.fp8lm.config.schema import ModelConfig, ParallelConfig
@@ -36,7 +39,7 @@ def resolve_model(args: Arguments) -> ModelConfig | None:
         args.errors.append(f"{args.show('num_attention_heads')} is not a multiple of {args.show('num_query_groups')}")
     if model.seq_length > model.max_position_embeddings:
         args.errors.append(f"{args.show('seq_length')} is above {args.show('max_position_embeddings')}")
-    return settle_architecture(args, model)
+    return resolve_experts(args, settle_architecture(args, model))
 
 
 def _spec(args: Arguments) -> tuple[str, str] | None:
@@ -53,7 +56,7 @@ def resolve_parallel(args: Arguments, world_size: int, model: ModelConfig | None
     args.refuse_without(args["dry_run"], "--dry-run: a real run has as many ranks as torchrun starts", "gpus")
     if args["overlap_param_gather"] and not args["use_distributed_optimizer"]:
         args.errors.append("--overlap-param-gather needs --use-distributed-optimizer")
-    if not args.readable(_TENSOR, _PIPELINE, CONTEXT, "gpus"):
+    if not args.readable(_TENSOR, _PIPELINE, CONTEXT, EXPERT, EXPERT_TENSOR, "gpus"):
         return None
     tensor, pipeline = args.get(_TENSOR, 1), args.get(_PIPELINE, 1)
     args.ignore_without(tensor > 1 or not args["sequence_parallel"], "one tensor-parallel rank", "sequence_parallel")
@@ -64,14 +67,16 @@ def resolve_parallel(args: Arguments, world_size: int, model: ModelConfig | None
     comm_type = resolve_comm_type(args, model, tensor)
     sample_ranks = tensor * pipeline * args.get(CONTEXT, 1)
     if args["dry_run"]:
-        world_size = args.get("gpus", sample_ranks if world_size == 1 else world_size)
+        fewest = math.lcm(sample_ranks, pipeline * expert_ranks(args, model, tensor))
+        world_size = args.get("gpus", fewest if world_size == 1 else world_size)
     if world_size % sample_ranks:
         keys = [_TENSOR, _PIPELINE, CONTEXT] if args.get(CONTEXT, 1) > 1 else [_TENSOR, _PIPELINE]
         sizes = " × ".join(args.show(key, 1) for key in keys)
         args.errors.append(f"{sizes} needs a multiple of {sample_ranks} ranks, and this run has {world_size}")
         return None
     across_replicas = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather", "ddp_bucket_size")
-    args.ignore_without(world_size > tensor * pipeline, "one data-parallel rank", *across_replicas)
+    holders = min(tensor, expert_ranks(args, model, tensor)) if model and model.num_experts else tensor
+    args.ignore_without(world_size > holders * pipeline, "one data-parallel rank", *across_replicas)
     values = args.values_for(
         ParallelConfig,
         world_size=world_size,
@@ -80,7 +85,7 @@ def resolve_parallel(args: Arguments, world_size: int, model: ModelConfig | None
         sequence_parallel=bool(args["sequence_parallel"]) and tensor > 1,
         **chunks,
     )
-    return ParallelConfig(**values)
+    return resolve_expert_layout(args, model, ParallelConfig(**values))
 
 
 def _check_tensor_split(args: Arguments, model: ModelConfig, tensor: int) -> None:

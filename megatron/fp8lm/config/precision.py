@@ -9,6 +9,7 @@ from typing import Any
 
 from fp8.recipe import FP4_OPTIONS, FP4_SWITCHES, LEVELS, Recipe
 from megatron.fp8lm.config.arguments import Arguments
+from megatron.fp8lm.config.experts import TRANSFER_KEYS
 from megatron.fp8lm.config.schema import ParallelConfig, PrecisionConfig
 from megatron.fp8lm.config.transformer_engine import check_engine_flags, wants_engine
 
@@ -37,6 +38,10 @@ RECIPE_KEYS = MappingProxyType(
         "pipeline_link": "pp_link_format",
         "context_link": "cp_link_format",
         "fp8_wgrad": "fp8_wgrad",
+        "dispatch_fwd_link": "moe_dispatch_fwd_dtype",
+        "combine_fwd_link": "moe_combine_fwd_dtype",
+        "combine_bwd_link": "moe_combine_bwd_dtype",
+        "dispatch_bwd_link": "moe_dispatch_bwd_dtype",
         "fp4": "fp4_recipe",
         **{option: option for options in FP4_OPTIONS.values() for option in options},
     }
@@ -60,6 +65,9 @@ def resolve_precision(args: Arguments) -> PrecisionConfig | None:
     except ValueError as error:
         args.errors.append(f"at --opt-level {level}, {_in_terms_of_flags(str(error))}")
         return None
+    if args["num_experts"] and recipe.fp4 != "off":
+        fp4 = args.show("fp4_recipe" if args["fp4_recipe"] else "fp4_format")
+        args.errors.append(f"{fp4} does not work with {args.show('num_experts')}: experts have no FP4 GEMMs")
     if engine:
         check_engine_flags(args, recipe)
     elif args["optimize_for"] == "speed":
@@ -108,7 +116,10 @@ def _for_speed(args: Arguments, recipe: Recipe) -> Recipe:
 
 def note_absent_links(args: Arguments, parallel: ParallelConfig) -> None:
     tensor, sequence = parallel.tensor_model_parallel_size > 1, parallel.sequence_parallel
-    args.ignore_without(parallel.replicas > 1, "no such link", "grad_link_format", "fp8_grad_reduce")
+    replicated = max(parallel.replicas, parallel.expert_replicas) > 1
+    args.ignore_without(replicated, "no such link", "grad_link_format", "fp8_grad_reduce")
+    dispatches = parallel.expert_tensor_parallel_size is not None and parallel.expert_ranks > 1
+    args.ignore_without(dispatches, "no such link", *TRANSFER_KEYS)
     args.ignore_without(tensor, "no such link", "tp_link_format")
     args.ignore_without(sequence, "no such link", "sp_link_format")
     args.ignore_without(parallel.pipeline_model_parallel_size > 1, "no such link", "pp_link_format")

@@ -65,6 +65,28 @@ class ModelConfig:
     geglu: bool = False
     scale_embeddings: bool = False  # by sqrt(hidden_size)
     z_loss_coeff: float = 0.0
+    # Mixtures of experts. A dense model has the defaults of the rest.
+    num_experts: int | None = None
+    moe_ffn_hidden_size: int | None = None  # set whenever there are experts
+    moe_layer_freq: int | tuple[int, ...] = 1  # the first of every N layers has experts, or those marked 1
+    moe_shared_expert_intermediate_size: int | None = None
+    moe_shared_expert_gate: bool = False
+    moe_router_topk: int = 2
+    moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    moe_router_pre_softmax: bool = False
+    moe_router_topk_scaling_factor: float | None = None
+    moe_router_num_groups: int | None = None
+    moe_router_group_topk: int | None = None
+    moe_router_dtype: Literal["fp32", "fp64"] | None = None  # None is the model's
+    moe_router_load_balancing_type: tuple[str, ...] = ("aux_loss",)
+    moe_aux_loss_coeff: tuple[float, ...] = (0.0,)  # one for each of those
+    moe_z_loss_coeff: float | None = None
+    moe_router_enable_expert_bias: bool = False
+    moe_router_bias_update_rate: float = 1e-3
+    moe_input_jitter_eps: float | None = None
+    moe_router_force_load_balancing: bool = False
+    moe_expert_capacity_factor: float | None = None  # None drops no token
+    moe_token_drop_policy: Literal["probs", "position"] = "probs"
 
     @property
     def uses_rope(self) -> bool:
@@ -80,6 +102,12 @@ class ModelConfig:
         skip = self.window_attn_skip_freq
         slides = skip is None or (layer_number % skip if isinstance(skip, int) else skip[layer_number - 1])
         return self.window_size[0] + 1 if self.window_size is not None and slides else None
+
+    def has_experts(self, layer_number: int) -> bool:
+        """Layers count from 1."""
+        marks = self.moe_layer_freq
+        sparse = (layer_number - 1) % marks == 0 if isinstance(marks, int) else marks[layer_number - 1] == 1
+        return self.num_experts is not None and sparse
 
     def embeddings(self, vocab_size: int) -> int:
         """The rows that are trained and saved. Those that --make-vocab-size-divisible-by adds are neither."""
@@ -107,6 +135,18 @@ class ParallelConfig:
     account_for_embedding_in_pipeline_split: bool = False
     account_for_loss_in_pipeline_split: bool = False
     layers_per_chunk: tuple[int, ...] | None = None  # in forward order, where the fields above cannot say it
+    expert_model_parallel_size: int = 1
+    expert_tensor_parallel_size: int | None = None  # set exactly when the model has experts
+
+    @property
+    def expert_ranks(self) -> int:
+        """The ranks that together hold one copy of a layer's experts."""
+        return self.expert_model_parallel_size * (self.expert_tensor_parallel_size or self.tensor_model_parallel_size)
+
+    @property
+    def expert_replicas(self) -> int:
+        """As `replicas`, for the experts."""
+        return self.world_size // (self.pipeline_model_parallel_size * self.expert_ranks)
 
     @property
     def replicas(self) -> int:
@@ -198,6 +238,7 @@ class TrainingConfig:
     micro_batch_chosen: bool = True  # false while `micro_batch_size` is a placeholder for `planning.micro_batch`
     nvtx_ranges: bool = False
     iterations_to_skip: tuple[int, ...] = ()  # counted from 1
+    moe_layer_recompute: bool = False
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ def check_engine_flags(args: Arguments, recipe: Recipe) -> None:
     refused += ["fp4_recipe" if args["fp4_recipe"] else "fp4_format"] if recipe.fp4 != "off" else []
     refused += ["attention_backend"] if args["attention_backend"] == "local" else []
     refused += ["spec"] if args["spec"] and list(args["spec"]) != ["local"] else []
+    refused += ["num_experts"] if args["num_experts"] else []
     refused += ["layer_fusion"] if args["layer_fusion"] is False else []
     refused += ["fp8_recipe"] if recipe.scaling == "guarded" else []
     refused += ["optimize_for"] if args["optimize_for"] == "speed" else []

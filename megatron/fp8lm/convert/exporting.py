@@ -34,6 +34,8 @@ Tensors = Callable[[Rule], dict[str, torch.Tensor]]  # what the files hold of a 
 def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard_bytes: int) -> None:
     """`dtype` is "fp32", "bf16", "fp16", or "fp8" for Transformers, where what stays wide has the run's dtype."""
     wide = config.precision.dtype if dtype == "fp8" else dtype
+    if config.model.num_experts is not None:
+        raise UserError("a model with --num-experts cannot be exported")
     if stock:
         for_megatron.check_model(config.model, for_megatron_lm=False)
     tokenizer = build_tokenizer(config.tokenizer)

@@ -28,7 +28,7 @@ def layer_norms(model: Model, topology: Topology, grad_norm: float) -> dict[str,
     table = torch.zeros(len(names), 2, dtype=torch.float64, device=topology.device)
     rows = dict(zip(names, table.unbind(), strict=True))
     for entry in model.entries:
-        if entry.primary:
+        if entry.primary and entry.trained:
             module = "embedding" if entry.name.startswith("embedding.") else entry.name.rpartition(".")[0]
             _add_squares(rows[layer_of(module)], entry.slot)
     topology.sum_over_job(table)

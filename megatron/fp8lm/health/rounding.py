@@ -12,6 +12,7 @@ from fp8.distributed.link import Link
 from fp8.fp4.gemms import Fp4Product
 from fp8.linear.gemms import NativeProduct
 from fp8.optimizer.adamw import AdamW
+from fp8.optimizer.data_parallel import DataParallelGroup
 from fp8.parameter.state import ParameterState
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.health import tally
@@ -65,6 +66,7 @@ class RoundingSurvey:
         self._messages: list[tuple[str, Link, MessageMeter]] = []
         across_layers = "sequence" if model.context.sequence_parallel else "tensor"
         links = {across_layers: topology.tensor, "pipeline": topology.pipeline, "context": topology.context}
+        links["experts"] = topology.expert_link
         for name, link in links.items():
             if link is not None:
                 link.probe = meter = MessageMeter(topology.device)
@@ -91,9 +93,12 @@ class RoundingSurvey:
             stored.append(weight_tally(entry.slot, self._turn))
             if entry.primary and name not in self._packed:
                 self._rows[name, "weight"] += stored[-1]
-        if self._optimizer.gatherer is not None:  # weights travel as they are stored
+        if self._optimizer.gatherers:  # weights travel as they are stored
             self._rows["", "weights"] += tally.pool(stored)
-        self._add_reduction(self._rows["", "gradients"])
+        for group in self._optimizer.data_parallel:
+            if group.reducer is not None:
+                factor = 1.0 if group is self._optimizer.data_parallel[0] else self._topology.expert_gradient_factor
+                self._add_reduction(self._rows["", "gradients"], group, factor)
         self._topology.sum_over_job(self._table)
 
         found: dict[str, dict[str, Figures]] = {}
@@ -103,13 +108,17 @@ class RoundingSurvey:
         links = found.pop("", {})
         return Health(found, links)
 
-    def _add_reduction(self, total: torch.Tensor) -> None:
-        """Reduce the sampled rows again, in FP32: the difference is all that the link lost, over any number of hops."""
-        sent = {meter: meter.sent for meter in self.gradients.values() if meter.sent is not None}
-        reducer, link = self._optimizer.reducer, self._topology.gradients
-        if not sent or reducer is None:
+    def _add_reduction(self, total: torch.Tensor, group: DataParallelGroup, factor: float) -> None:
+        """Reduce the sampled rows again, in FP32: the difference is all that the link lost, over any number of hops.
+
+        The group's means have since been multiplied by `factor`.
+        """
+        meters = [self.gradients[slot] for slot in group.slots if slot in self.gradients]
+        sent = {meter: meter.sent for meter in meters if meter.sent is not None}
+        if not sent or (reducer := group.reducer) is None:
             return
-        means = torch.cat([rows.view(-1) for rows in sent.values()]) / link.size
+        link = reducer.link
+        means = torch.cat([rows.view(-1) for rows in sent.values()]) / (link.size / factor)
         dist.all_reduce(means, group=link.group)
         pieces = zip(sent.items(), means.split([rows.numel() for rows in sent.values()]), strict=True)
         total += tally.pool([meter.tally_of_mean(mean.view_as(rows)) for (meter, rows), mean in pieces])

@@ -23,7 +23,7 @@ from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.checkpoint.state import local_values
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.inference.kv_cache import PROBE_LENGTH, KVCache, suits_cache
-from megatron.fp8lm.model.build import Outline, channel_over, declare_model
+from megatron.fp8lm.model.build import Outline, channel_over, declare_model, dtype_of
 from megatron.fp8lm.model.head import CHUNK_LOGITS
 from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS
 from megatron.fp8lm.parallel.pipeline import StageCommunicator
@@ -75,8 +75,9 @@ class SavedModel:
 
     @torch.no_grad()
     def _load(self, checkpoint: Checkpoint) -> None:
-        dtype, device = self._outline.context.dtype, self.topology.device
+        device = self.topology.device
         for name, module, attribute, declared in self._outline.sites:
+            dtype = dtype_of(declared, self._outline.context)
             blocks = Storage.of(self.recipe, declared.kind, dtype).weight
             read = checkpoint.values if blocks is None else checkpoint.multiplied
             values = local_values(partial(read, stored_name(name, self._outline)), declared.partition, device)

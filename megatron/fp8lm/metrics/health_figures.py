@@ -85,6 +85,7 @@ def advice(part: str, recipe: Recipe) -> str:
             "--cp-link-format e4m3 has more range than int8": recipe.context_link == "int8",
             "--cp-link-format native does not round": True,
         },
+        "experts": {"--moe-dispatch-fwd-dtype native, or that of another transfer, does not round": True},
     }[part]
     last_resort = "No flag would round it more finely: compare the loss with that of a run in BF16"
     return "; ".join(text for text, applies in helpful.items() if applies) or last_resort

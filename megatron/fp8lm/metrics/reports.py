@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 TENSORS = ("input", "weight", "output_grad", "weight_grad")
-LINKS = ("gradients", "weights", "tensor", "sequence", "pipeline", "context")
+LINKS = ("gradients", "weights", "tensor", "sequence", "pipeline", "context", "experts")
 FIGURES = ("snr_db", "underflow", "saturation")
 PAUSES = MappingProxyType({"save-checkpoint": "save_ms", "evaluate": "evaluate_ms"})  # keys in the metrics file
 

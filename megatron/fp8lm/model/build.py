@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -27,14 +27,17 @@ from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.mcore_compat import building_model
 from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
+from megatron.fp8lm.model.experts.balance import Balance
 from megatron.fp8lm.model.gpt import GPT, core_config
 from megatron.fp8lm.model.parameters import Declared, Entry
 from megatron.fp8lm.model.spec import check_context_parallel, outline_layers
 from megatron.fp8lm.model.transformer_engine import check_engine, exchange_layers
 from megatron.fp8lm.parallel.context_parallel import context_parallel
+from megatron.fp8lm.parallel.expert_parallel import ExpertParallel
 from megatron.fp8lm.parallel.topology import Topology
 
 DTYPES = MappingProxyType({"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16})
+_DENSE, _EXPERTS, _UNTRAINED = range(3)  # the data-parallel groups
 
 
 def channel_over(link: Link, fmt: str) -> Channel:
@@ -91,6 +94,19 @@ def _check_adopted(adopted: dict[str, nn.Parameter], declared: dict[str, Declare
         raise UserError(f"this Transformer Engine's layers have other parameters than fp8-lm knows: {detail}")
 
 
+def _balance(config: RunConfig, topology: Topology) -> Balance | None:
+    if config.model.num_experts is None:
+        return None
+    sequence = topology.tensor if config.parallel.sequence_parallel else None
+    return Balance(
+        config.model, topology.device, sequence=sequence, context=topology.context, replicas=topology.gradients
+    )
+
+
+def dtype_of(declared: Declared, context: Context) -> torch.dtype:
+    return context.dtype if declared.trained else torch.float32
+
+
 def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: Topology) -> Outline:
     """`recipe` is the run's, resolved for the device."""
     shape, parallel, precision = config.model, config.parallel, config.precision
@@ -117,6 +133,9 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
         fp8_layers=fp8_layers,
         recompute_attention=config.training.recompute_granularity == "selective",
         context_parallel=shard,
+        expert_parallel=ExpertParallel(topology.expert_link, parallel.expert_tensor_parallel_size or 1),
+        balance=_balance(config, topology),
+        recompute_experts=config.training.moe_layer_recompute,
     )
     if shape.spec is not None:  # every rank sees every layer's faults, and sees them outside megatron-core's builder
         for outline in outline_layers(shape, topology.tp_size):
@@ -148,14 +167,16 @@ def _spec(name: str, declared: Declared, context: Context, topology: Topology) -
     return ParameterSpec(
         declared.tied_to or name,
         partition.local_shape,
-        Storage.of(context.recipe, declared.kind, context.dtype),
+        Storage.of(context.recipe, declared.kind, dtype_of(declared, context)),
         part=partition.rank,
         counted=declared.tied_to is None and (partition.axis is not None or topology.tp_rank == 0),
+        group=_UNTRAINED if not declared.trained else _EXPERTS if partition.of_experts else _DENSE,
     )
 
 
-def _replicas(config: RunConfig, topology: Topology) -> Replicas:
-    return Replicas(
+def _replicas(config: RunConfig, topology: Topology, specs: list[ParameterSpec]) -> list[Replicas]:
+    """By a `ParameterSpec`'s group. A group without a link costs nothing, so it need not be on every rank."""
+    dense = Replicas(
         topology.gradients,
         sharded=config.parallel.use_distributed_optimizer,
         overlap=config.parallel.overlap_grad_reduce,
@@ -163,6 +184,12 @@ def _replicas(config: RunConfig, topology: Topology) -> Replicas:
         model_parallel=topology.groups.mp,
         everyone=dist.group.WORLD,
     )
+    groups = [dense]
+    if (experts := topology.experts) is not None:
+        groups.append(replace(dense, link=experts.gradients, weights_link=experts.weights, model_parallel=experts.copy))
+    if any(spec.group == _UNTRAINED for spec in specs):
+        groups += [Replicas()] * (_UNTRAINED + 1 - len(groups))
+    return groups
 
 
 def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: Topology, clock: Clock) -> Model:
@@ -176,13 +203,17 @@ def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: To
     if engine:
         _check_adopted(adopted, {name: declared for name, *_, declared in sites})
     specs = [_spec(name, declared, context, topology) for name, *_, declared in sites]
-    builder = OptimizerBuilder(specs, clock, [_replicas(config, topology)])
+    builder = OptimizerBuilder(specs, clock, _replicas(config, topology, specs))
     entries, by_name = [], {}
     for (_, module, attribute, declared), spec in zip(sites, specs, strict=True):
         if (parameter := adopted.get(spec.name)) is None:
-            parameter = empty_parameter(spec.shape, dtype, device, spec.storage.weight)
+            parameter = empty_parameter(spec.shape, dtype_of(declared, context), device, spec.storage.weight)
             setattr(module, attribute, parameter)
         slot = builder.state(spec, parameter)
-        entries.append(Entry(spec.name, slot, declared.partition, spec.counted, declared.summed_over))
+        if not declared.trained:
+            parameter.requires_grad_(False)
+            slot.grad.zero()
+        details = declared.summed_over, declared.kind, declared.trained
+        entries.append(Entry(spec.name, slot, declared.partition, spec.counted, *details))
         by_name[spec.name] = declared
     return Model(core, context, chunks, entries, by_name, builder)

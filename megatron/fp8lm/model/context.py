@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -16,8 +16,10 @@ from fp8.kernels.arguments import Dropout, Noise
 from fp8.linear.function import Split
 from fp8.recipe import Recipe
 from megatron.fp8lm.config.schema import ModelConfig
+from megatron.fp8lm.model.experts.balance import Balance
 from megatron.fp8lm.model.parameters import Partition
 from megatron.fp8lm.parallel.context_parallel import ContextParallel
+from megatron.fp8lm.parallel.expert_parallel import ExpertParallel
 
 
 def _draw() -> int:
@@ -38,6 +40,9 @@ class Context:
     recompute_attention: bool = False
     window: int | None = None  # in a layer's own context: the tokens that a query sees, its own included
     context_parallel: ContextParallel | None = None  # a layer then has only the tokens of its `spans`
+    expert_parallel: ExpertParallel = field(default_factory=ExpertParallel)
+    balance: Balance | None = None  # the routers' tallies and auxiliary losses, in a model that has experts
+    recompute_experts: bool = False
 
     @property
     def tp_size(self) -> int:

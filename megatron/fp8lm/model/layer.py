@@ -15,6 +15,7 @@ from torch import nn
 
 from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
+from megatron.fp8lm.model.experts.mixture import MixtureOfExperts
 from megatron.fp8lm.model.fused import AfterAttention, BeforeAttention, FeedForward, Half, halves_of, is_pre_norm
 from megatron.fp8lm.model.modules import MLP, Activation, CoreAttention, ParallelLinear, ResidualDropout, SelfAttention
 from megatron.fp8lm.model.norm import Norm, no_norm
@@ -29,6 +30,7 @@ __all__ = [
     "CoreAttention",
     "Declared",
     "Layer",
+    "MixtureOfExperts",
     "Norm",
     "Packing",
     "ParallelLinear",
@@ -63,7 +65,11 @@ class Layer(nn.Module, BaseTransformerLayer):
         self.self_attention = SelfAttention(context, rotary, fp8=self.fp8)
         self.post_attention_layernorm = self._norm("post")
         self.pre_mlp_layernorm = self._norm("pre")
-        self.mlp = MLP(context, fp8=self.fp8)
+        self.mlp: nn.Module
+        if context.model.has_experts(self.layer_number):
+            self.mlp = MixtureOfExperts(context, self.layer_number, fp8=self.fp8)
+        else:
+            self.mlp = MLP(context, fp8=self.fp8)
         self.post_mlp_layernorm = self._norm("post")
         self.dropout = ResidualDropout(context)
 
@@ -82,7 +88,8 @@ class Layer(nn.Module, BaseTransformerLayer):
             return (Half(obstacle="--no-layer-fusion"),) * 2
         if type(self).plain is not Layer.plain:
             return (Half(obstacle=f"{type(self).__name__} has its own form"),) * 2
-        return halves_of(self)
+        before, after = halves_of(self)
+        return before, Half(obstacle="experts") if isinstance(self.mlp, MixtureOfExperts) else after
 
     def forward(
         self, hidden_states: torch.Tensor, packed_seq_params: Packing | None = None, **unused: Any

@@ -44,6 +44,16 @@ class Partition:
         length = (self.padded or self.shape[self.axis]) // self.ranks
         return (*self.shape[: self.axis], length, *self.shape[self.axis + 1 :])
 
+    @property
+    def of_experts(self) -> bool:
+        """Whether the ranks that divide it are those of the experts' link, and not the tensor-parallel ones."""
+        return False
+
+    @property
+    def first_column(self) -> int:
+        """Where a piece starts whose rows are in `spans` and that lacks some columns too."""
+        return 0
+
     def spans(self) -> list[tuple[int, int, int]]:
         """(local start, global start, length) of each run along the axis, or along axis 0 if it is not divided.
 
@@ -69,6 +79,8 @@ class Entry:
     partition: Partition
     primary: bool
     summed_over: SummedOver | None = "sequence"
+    kind: Kind = "linear"
+    trained: bool = True
 
 
 _HASHED_AT_ONCE = 1 << 22  # elements, which bounds the int64 temporaries
@@ -96,6 +108,8 @@ class Declared:
         "none"       every rank computes all of it
 
     `tied_to` names the parameter that this is a copy of, on another pipeline stage. Their gradients are summed.
+
+    A vector that is not `trained` is FP32 in any model. Checkpoints hold it, and the optimizer leaves it alone.
     """
 
     partition: Partition
@@ -104,6 +118,7 @@ class Declared:
     fill: float = 0.0
     summed_over: SummedOver | None = None
     tied_to: str | None = None
+    trained: bool = True
 
     def fault(self) -> str | None:
         """What is wrong with this declaration, to follow the parameter's name in a message."""
@@ -131,7 +146,7 @@ class Declared:
         if self.std is None:
             return values
         rows, columns = partition.shape if values.dim() == 2 else (*partition.shape, 1)
-        row_spans, left = partition.spans(), 0
+        row_spans, left = partition.spans(), partition.first_column
         if partition.axis == 1:
             ((_, left, _),) = row_spans
             row_spans = [(0, 0, rows)]

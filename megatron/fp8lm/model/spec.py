@@ -109,7 +109,9 @@ class LayerOutline:
     def multiplied(self) -> int:
         """The weights that each token is multiplied by."""
         matrices = (declared for declared in self.parameters.values() if declared.kind in ("linear", "other"))
-        return sum(math.prod(declared.partition.shape) for declared in matrices)
+        model = self.layer.context.model
+        sizes = [(math.prod(declared.partition.shape), declared.partition.of_experts) for declared in matrices]
+        return sum(n * model.moe_router_topk // (model.num_experts or 1) if routed else n for n, routed in sizes)
 
 
 @functools.lru_cache(maxsize=8)

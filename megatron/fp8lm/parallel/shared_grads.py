@@ -24,13 +24,17 @@ class SharedGradients:
     ) -> None:
         """Under `sequence` parallelism each rank sees some tokens; `tied` embeddings sit on two pipeline stages."""
         wanted = () if topology.tp_size == 1 else ("tensor", "sequence") if sequence else ("tensor",)
-        replicated = [entry.slot for entry in entries if entry.partition.axis is None and entry.summed_over in wanted]
-        self._vectors = [slot for slot in replicated if slot.parameter.dim() == 1]
+        replicated = [entry for entry in entries if entry.partition.axis is None and entry.summed_over in wanted]
+        self._vectors = [entry.slot for entry in replicated if entry.slot.parameter.dim() == 1]
         self._exact = Channel(topology.tensor, None)
         # Rows of an embedding's gradient differ by orders of magnitude, which E4M3 covers whatever the link's format.
         link_format = recipe.sequence_link if sequence else recipe.tensor_link
         across_tokens = Channel(topology.tensor, None if link_format == "native" else E4M3)
-        self._matrices = [(slot, across_tokens) for slot in replicated if slot.parameter.dim() > 1]
+        self._matrices = [
+            (entry.slot, self._exact if entry.kind == "vector" else across_tokens)  # a router's state is FP32
+            for entry in replicated
+            if entry.slot.parameter.dim() > 1
+        ]
         if tied and topology.tied is not None:
             across_stages = Channel(topology.tied, None if recipe.pipeline_link == "native" else E4M3)
             self._matrices += [(entry.slot, across_stages) for entry in entries if entry.name == WORD_EMBEDDINGS]

@@ -2,6 +2,8 @@
 
 Ranks are in Megatron's order: tensor, context, data, pipeline. Samples are dealt over the data-parallel ranks. The
 replicas, which hold the same weights, are the data-parallel times the context-parallel ranks.
+
+Experts are laid over the ranks of each pipeline stage anew, in the order expert-tensor, expert, expert-data.
 """
 
 from __future__ import annotations
@@ -26,9 +28,18 @@ from megatron.fp8lm.config.schema import ParallelConfig, RunConfig
 from megatron.fp8lm.environment import gpu_index
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.mcore_compat import redirected_to
+from megatron.fp8lm.model.parameters import Partition
 from megatron.fp8lm.parallel.network import gloo_setup_failure, join_world
 
 _LOST = ("Connection closed by peer", "Connection reset by peer", "Timed out waiting", "Broken pipe", "gloo/transport")
+
+
+@dataclass(frozen=True)
+class ExpertGroups:
+    tokens: Link  # over the ranks that together hold one copy of a layer's experts
+    gradients: Link  # over the ranks that hold the same experts; these two share their meters with the dense links
+    weights: Link
+    copy: Any  # the group of the ranks that together hold one copy of all layers' experts
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,21 @@ class Topology:
     weights: Link
     tied: Link | None  # between the first and the last pipeline stage
     context: Link | None = None  # between the ranks that share a sequence
+    experts: ExpertGroups | None = None  # in a model that has any
+
+    @property
+    def expert_link(self) -> Link | None:
+        """None if no token leaves this rank for an expert."""
+        return self.experts.tokens if self.experts is not None and self.experts.tokens.size > 1 else None
+
+    @property
+    def expert_gradient_factor(self) -> float:
+        """An expert's gradient holds other ranks' tokens too. This makes its replicas' mean count as a dense one."""
+        return 1.0 if self.experts is None else self.experts.gradients.size / self.replicas
+
+    def replicas_of(self, partition: Partition) -> Link:
+        """The ranks that hold the same piece of a parameter."""
+        return self.experts.gradients if self.experts is not None and partition.of_experts else self.gradients
 
     @property
     def rank(self) -> int:
@@ -91,6 +117,7 @@ class Topology:
 
     def meters(self) -> dict[str, Meter]:
         links = {name: getattr(self, name) for name in ("tensor", "pipeline", "gradients", "weights", "context")}
+        links["experts"] = self.expert_link
         return {name: link.meter for name, link in links.items() if link is not None}
 
 
@@ -130,11 +157,9 @@ def join(config: RunConfig) -> Iterator[Topology]:
         control = dist.new_group(backend="gloo", timeout=timeout)
         _check_same_flags(config, control)
         with _arranged(parallel, device, control) as topology:
-            if parallel.replicas > 1:
-                topology.gradients.split_by_node(timeout=timeout)
-            if topology.gradients.hops is not None:
-                within, across = (Link(hop.group, topology.weights.meter) for hop in topology.gradients.hops)
-                topology.weights.hops = within, across
+            _split_by_node(topology.gradients, topology.weights, timeout)
+            if topology.experts is not None:
+                _split_by_node(topology.experts.gradients, topology.experts.weights, timeout)
             connect(topology, config)
             yield topology
     except BaseException as error:
@@ -153,6 +178,14 @@ def join(config: RunConfig) -> Iterator[Topology]:
     finally:
         if owned and dist.is_initialized():
             dist.destroy_process_group()
+
+
+def _split_by_node(gradients: Link, weights: Link, timeout: timedelta) -> None:
+    if gradients.size > 1:
+        gradients.split_by_node(timeout=timeout)
+    if gradients.hops is not None:
+        within, across = (Link(hop.group, weights.meter) for hop in gradients.hops)
+        weights.hops = within, across
 
 
 @contextlib.contextmanager
@@ -174,10 +207,10 @@ def _arranged(parallel: ParallelConfig, device: torch.device, control: Any) -> I
     data, context = parallel.data_parallel_size, parallel.context_parallel_size
     grid = RankGenerator(tp=tensor, ep=1, dp=data, pp=stages, cp=context, order="tp-cp-ep-dp-pp")
     timeout, rank = timedelta(minutes=parallel.distributed_timeout_minutes), dist.get_rank()
-    made: dict[tuple[tuple[int, ...], ...], Any] = {}
+    made: dict[object, Any] = {}
 
-    def own_group(division: list[list[int]]) -> Any:
-        key = tuple(map(tuple, division))
+    def own_group(division: list[list[int]], purpose: str = "") -> Any:
+        key = purpose, *map(tuple, division)
         if key not in made:  # every rank takes part in making every group, except in pretence
             wanted = [ranks for ranks in division if control is not None or rank in ranks]
             groups = [(ranks, dist.new_group(ranks, timeout)) for ranks in wanted]
@@ -191,6 +224,15 @@ def _arranged(parallel: ParallelConfig, device: torch.device, control: Any) -> I
     groups.pos_embd = None
     pipeline = Link(groups.pp)
     tied = Link(groups.embd, pipeline.meter) if stages > 1 and groups.embd is not None else None
+    gradients, weights, experts = Link(groups.dp_cp), Link(groups.dp_cp), None
+    if (shards := parallel.expert_tensor_parallel_size) is not None:
+        sizes = {"tp": shards, "ep": parallel.expert_model_parallel_size, "dp": parallel.expert_replicas}
+        folded = RankGenerator(**sizes, pp=stages, cp=1, order="tp-cp-ep-dp-pp")
+        # On a communicator that gradients also use, tokens would queue behind the buckets that overlap the pass.
+        tokens = own_group(folded.get_ranks("tp-ep"), "tokens" if parallel.expert_ranks > 1 else "")
+        same = own_group(folded.get_ranks("dp"))
+        copy = own_group(folded.get_ranks("tp-ep-pp"))
+        experts = ExpertGroups(Link(tokens), Link(same, gradients.meter), Link(same, weights.meter), copy)
     with redirected_to(device):
         yield Topology(
             device,
@@ -198,10 +240,11 @@ def _arranged(parallel: ParallelConfig, device: torch.device, control: Any) -> I
             control,
             tensor=Link(groups.tp),
             pipeline=pipeline,
-            gradients=Link(groups.dp_cp),
-            weights=Link(groups.dp_cp),
+            gradients=gradients,
+            weights=weights,
             tied=tied,
             context=Link(groups.cp) if context > 1 else None,
+            experts=experts,
         )
     for group in made.values():
         if group is not None:
@@ -247,10 +290,16 @@ def connect(topology: Topology, config: RunConfig) -> None:
         return
     device, pipeline, gradients = topology.device, topology.pipeline, topology.gradients
     recipe = config.precision.recipe
-    summing = [topology.tensor, pipeline, gradients]
-    exchanging = list(gradients.hops or [gradients])
-    if gradients.hops is not None and recipe.grad_reduce == "autoscale":  # which reduces in one hop
-        exchanging.append(gradients)
+    reducing = [gradients] if topology.experts is None else [gradients, topology.experts.gradients]
+    summing, exchanging = [topology.tensor, pipeline, *reducing], list[Link]()
+    for link in reducing:
+        exchanging += link.hops or [link]
+        if link.hops is not None and recipe.grad_reduce == "autoscale":  # which reduces in one hop
+            exchanging.append(link)
+    if (experts := topology.experts) is not None:
+        exchanging.append(experts.tokens)
+        if not (experts.gradients.size > 1 and config.parallel.use_distributed_optimizer):
+            summing.append(Link(experts.copy))
     if (recipe.sequence_link if config.parallel.sequence_parallel else recipe.tensor_link) != "native":
         exchanging.append(topology.tensor)
     if topology.context is not None:
@@ -269,7 +318,7 @@ def connect(topology: Topology, config: RunConfig) -> None:
     for link in exchanging:
         if link.size > 1:
             _exchange(link, [1] * link.size, device)
-    for link in dict.fromkeys([topology.tensor, gradients, *exchanging]):
+    for link in dict.fromkeys([topology.tensor, *reducing, *exchanging]):
         if link.size > 1:
             own = torch.zeros(1, device=device)
             dist.all_gather([torch.empty_like(own) for _ in range(link.size)], own, link.group)

@@ -44,6 +44,8 @@ class Job:
 
     def config(self) -> RunConfig:
         config = parse([*self.flags, "--dry-run", *(() if self.gpus is None else ("--gpus", str(self.gpus)))])
+        if config.model.num_experts is not None:
+            raise UserError("a plan does not cover --num-experts")
         for name, size, limit in (
             ("GPUs", config.parallel.world_size, MOST_GPUS),
             ("data-parallel ranks", config.parallel.replicas, MOST_REPLICAS),

@@ -12,6 +12,7 @@ import functools
 import math
 import os
 from dataclasses import replace
+from typing import Any
 
 import psutil
 import torch
@@ -89,7 +90,10 @@ def _what_sets_memory(config: RunConfig) -> tuple[object, ...]:
     precision = config.precision
     if config.parallel.context_parallel_size == 1:  # an unused link, whose format older checkpoints do not record
         precision = replace(precision, recipe=replace(precision.recipe, context_link="native"))
-    return config.model, config.parallel, precision, recomputation
+    if config.model.num_experts is None:  # likewise
+        unused: dict[str, Any] = {f"{a}_{b}_link": "native" for a in ("dispatch", "combine") for b in ("fwd", "bwd")}
+        precision = replace(precision, recipe=replace(precision.recipe, **unused))
+    return config.model, config.parallel, precision, recomputation, training.moe_layer_recompute
 
 
 def _of_resumed_run(config: RunConfig) -> int | None:
@@ -128,6 +132,8 @@ def for_this_machine(config: RunConfig, vocab_size: int) -> RunConfig:
         return _with_micro_batch(config, count, "as in the checkpoint")
     if candidates(config) == [1]:
         return _with_micro_batch(config, 1, "the only one that divides a rank's batch")
+    if config.model.num_experts is not None:
+        raise UserError("--optimize-for speed cannot plan for --num-experts: give --micro-batch-size")
     if dist.is_initialized():
         raise UserError("--optimize-for speed cannot plan once torch.distributed is set up: give --micro-batch-size")
     return planned(config, Planner(vocab_size, _this_cluster(choose_device(config.parallel))))

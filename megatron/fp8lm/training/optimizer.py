@@ -30,6 +30,8 @@ def _parameter_groups(model: Model, config: OptimizerConfig) -> list[dict[str, A
     """As in Megatron: no decay on vectors, and a learning rate of their own for embedding and output layer."""
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
     for entry in model.entries:
+        if not entry.trained:
+            continue
         decayed = _is_decayed(entry, config)
         decoupled = config.decoupled_lr is not None and entry.name in (WORD_EMBEDDINGS, "output_layer.weight")
         rates = {"max_lr": config.decoupled_lr, "min_lr": config.decoupled_min_lr} if decoupled else {}

@@ -12,6 +12,7 @@ from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.model.attention import describe_attention, describe_window, has_varlen_kernel
 from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.model.transformer_engine import describe_engine
+from megatron.fp8lm.training.experts import describe_experts
 from megatron.fp8lm.training.trainer import Trainer
 
 
@@ -37,10 +38,10 @@ def describe_layers(model: ModelConfig) -> str:
 def _links(trainer: Trainer) -> dict[str, str]:
     recipe, topology, config = trainer.recipe, trainer.topology, trainer.config
     dtype, rows = config.precision.dtype, {}
-    if topology.replicas > 1:
+    if trainer.optimizer.reducers:
         two_hops = topology.gradients.hops is not None and recipe.grad_reduce != "autoscale"
         rows["gradient link"] = f"{recipe.grad_link}, {recipe.grad_reduce}, {'two hops' if two_hops else 'one hop'}"
-    if trainer.optimizer.gatherer is not None:
+    if trainer.optimizer.gatherers:
         rows["weight link"] = f"as stored: layers {recipe.weight}, embeddings {recipe.embedding_weight}"
     if topology.tp_size > 1:
         kind = "sequence" if config.parallel.sequence_parallel else "tensor"
@@ -52,6 +53,11 @@ def _links(trainer: Trainer) -> dict[str, str]:
     if topology.cp_size > 1:
         method = "all-to-all over heads" if config.parallel.cp_comm_type == "a2a" else "gathered keys and values"
         rows["context link"] = f"{recipe.context_link}, {method}"
+    if topology.expert_link is not None:
+        rows["expert link"] = (
+            f"dispatch {recipe.dispatch_fwd_link}, combine {recipe.combine_fwd_link}; "
+            f"their gradients {recipe.dispatch_bwd_link} and {recipe.combine_bwd_link}"
+        )
     return {name: text.replace("native", dtype) for name, text in rows.items()} or {"links": "none: one rank"}
 
 
@@ -71,6 +77,7 @@ def summarize(trainer: Trainer) -> str:
         "ranks": f"{config.parallel.world_size} on {hardware}: "
         f"tensor {topology.tp_size} x pipeline {topology.pp_size}{context} x data {topology.dp_size}",
         "layers": describe_layers(config.model),
+        "experts": describe_experts(config, model),
         "layer GEMMs": "\n".join(sorted(layers)).replace("the model's dtype", dtype),
         "output GEMM": head,
         "attention": f"{dtype}; {describe_attention(config.model, device)}",

@@ -29,6 +29,7 @@ from megatron.fp8lm.parallel.shared_grads import SharedGradients
 from megatron.fp8lm.parallel.topology import Topology
 from megatron.fp8lm.tokenizer import Tokenizer
 from megatron.fp8lm.training.divergence import DivergenceWatch
+from megatron.fp8lm.training.experts import ExpertUpkeep
 from megatron.fp8lm.training.inputs import DocumentMeter, prepare
 from megatron.fp8lm.training.loss_scale import LossScale
 from megatron.fp8lm.training.optimizer import build_optimizer
@@ -88,6 +89,7 @@ class Trainer:
         self._declared_sums = None
         if config.model.spec is not None and topology.tp_size > 1 and topology.control is not None:
             self._declared_sums = DeclaredSums(self.entries, set(self._copies.slots), topology)
+        self.experts = ExpertUpkeep(self.model, config, topology) if config.model.num_experts else None
         self._schedule = asdict(config.schedule)
         self.scheduler = OptimizerParamScheduler(self.optimizer, **self._schedule)
         self.loss_scale = LossScale(config.precision)
@@ -191,6 +193,8 @@ class Trainer:
         # Dropout depends on the seed and the step alone, so a resumed run needs no generator state.
         place = topology.pp_rank, topology.replica_rank
         torch.manual_seed(Noise.keyed(optimizer.clock.seed, self.iteration, *place).key)
+        if self.experts is not None:
+            self.experts.start(samples, self.loss_scale.value)
         totals = self._run_schedule(batches, samples, forward_only=False)
         with self.timers.span("all-grads-sync"):
             if self._declared_sums is not None:
@@ -199,6 +203,8 @@ class Trainer:
             optimizer.finish_gradients()
             if self._declared_sums is not None:
                 self._declared_sums.after_reduction()
+            if self.experts is not None:
+                self.experts.scale_gradients()
         with self.timers.span("loss-all-reduce"):
             topology.sum_over_job(totals)
         if config.training.empty_unused_memory_level >= 1:
@@ -215,6 +221,8 @@ class Trainer:
                 wait=not config.parallel.overlap_param_gather,
             )
         optimizer.zero_grad()
+        if self.experts is not None:
+            self.experts.finish(optimizer.applied)
         if config.training.empty_unused_memory_level >= 2:
             torch.cuda.empty_cache()
         return torch.stack([totals[0] / tokens, optimizer.grad_norm.double()])

@@ -71,6 +71,8 @@ def whole_state(by_rank):
         whole = values.setdefault(key, torch.full(partition.shape, torch.nan))
         for start, position, length in partition.spans():
             target = whole.narrow(partition.axis or 0, position, length)
+            if whole.dim() > 1 and partition.of_experts:
+                target = target.narrow(1, partition.first_column, local.shape[1])
             source = local.narrow(partition.axis or 0, start, length)
             target.copy_(torch.where(source.isnan(), target, source))
     assert not any(whole.isnan().any() for whole in values.values())

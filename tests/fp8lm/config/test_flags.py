@@ -151,7 +151,6 @@ def test_older_spellings_mean_the_same(older, current):
         ("--deepspeed_config ds.json", "--use-distributed-optimizer"),
         ("--fp4-param-gather", "--fp4-param-gather is refused"),
         ("--wandb-name n", "did you mean --wandb-exp-name?"),
-        ("--num-experts 8 --moe-router-topk 2", "mixtures of experts"),
         ("--optimizer sgd", "use --optimizer adam"),
         ("--optimizer muon --muon-momentum 0.9", "it would have updated matrices"),
         ("--fim-data --fim-rate 0.5", "filling in the middle"),

@@ -103,7 +103,7 @@ def test_a_refusal_says_what_the_flag_would_have_done_and_never_to_remove_it():
 
 
 def test_an_option_is_refused_once_its_feature_is_implemented_and_on():
-    args = Arguments(["--moe-router-topk", "2"])
+    args = Arguments(["--moe-latent-size", "2"])
     args.take({"num_experts": 8})
     args.judge_unimplemented()
-    assert args.errors[0].startswith("--moe-router-topk 2 is refused") and not args.without_effect
+    assert args.errors[0].startswith("--moe-latent-size 2 is refused") and not args.without_effect

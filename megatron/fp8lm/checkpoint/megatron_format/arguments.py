@@ -60,6 +60,7 @@ def model_settings(arguments: Mapping[str, Any], directory: Path) -> dict[str, A
     """The fields of `ModelConfig` that `arguments` settle. A model that cannot be built here is refused."""
     foreign = [key for key, neutral in _NEUTRAL.items() if arguments.get(key) not in (None, neutral)]
     fields = [name for name in typing.get_type_hints(ModelConfig) if name not in _NOT_TAKEN]
+    fields = [name for name in fields if arguments.get("num_experts") or not name.startswith("moe_")]
     values = {name: arguments[name] for name in fields if arguments.get(name) is not None}
     values |= {name: None for name in _OFF_IF_NONE if name in arguments and name not in values}
     if arguments.get("use_rotary_position_embeddings"):

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from megatron.fp8lm.config.flags import (
     checkpoint,
     data,
+    experts,
     hints,
     logging,
     model,
@@ -58,6 +59,7 @@ __all__ = [
 _IMPLEMENTED = (
     ("run", training.RUN),
     ("model", model.MODEL),
+    ("experts", experts.EXPERTS),
     ("precision", precision.PRECISION),
     ("FP4", precision.FP4),
     ("parallelism", parallel.PARALLEL),

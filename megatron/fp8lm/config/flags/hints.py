@@ -73,6 +73,25 @@ HINTS = (
         --disable-check-optimizer-step-success --no-check-optimizer-step-success --skip-sync-grad-norm-across-mp
         --train-sync-interval= --local-rank=
         """),
+    # How experts are multiplied and reached, and the settings of those of their features that are refused.
+    *listed("""
+        --moe-grouped-gemm --no-moe-grouped-gemm --disable-moe-grouped-gemm --moe-use-legacy-grouped-gemm
+        --moe-use-grouped-tensor --moe-single-grouped-bias --moe-single-grouped-weight --moe-permute-fusion
+        --use-grouped-gemm-for-shared-expert --moe-router-fusion --no-moe-router-aux-loss-fusion
+        --disable-moe-router-aux-loss-fusion --moe-router-padding-for-fp8 --moe-router-padding-for-quantization
+        --moe-pad-expert-input-to-capacity --moe-pad-experts-for-cuda-graph-inference --moe-token-dispatcher-type=
+        --moe-enable-deepep --moe-deepep-num-sms= --moe-flex-dispatcher-backend= --moe-flex-dispatcher-num-sms=
+        --moe-hybridep-num-blocks-permute= --moe-hybridep-num-blocks-unpermute= --moe-hybridep-num-sms=
+        --moe-hybridep-num-sms-preprocessing= --moe-hybridep-pad-uneven-dispatch-inputs --moe-hybridep-routing-map-mode=
+        --moe-permute-fusion-into-hybridep --moe-ncclep-zero-copy --moe-megakernel-backend=
+        --moe-megakernel-backend-config= --moe-paged-stash --moe-paged-stash-buffer-size-factor-cpu=
+        --moe-paged-stash-buffer-size-factor-cuda= --moe-paged-stash-page-size= --moe-shared-expert-overlap
+        --overlap-moe-expert-parallel-comm --overlap-dispatch-backward-with-experts-wgrad
+        --ep-overlap-early-attn-memory-release --moe-virtual-expert-load-balance --moe-per-layer-logging
+        --expert-data-parallel-sharding-strategy= --expert-num-distributed-optimizer-instances=
+        --expert-outer-dp-sharding-strategy= --gtp-expert-remat-nccl-ub=... --moe-upcycling-granularity=
+        --moe-router-qb-num-bins= --moe-router-quantile-balancing-ema= --moe-router-quantile-balancing-estimation-scope=
+        """),
     # Start-up, memory and data loading.
     *listed("""
         --no-initialization --init-model-with-meta-device --lazy-mpu-init --distribute-saved-activations

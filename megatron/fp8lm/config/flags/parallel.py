@@ -22,9 +22,6 @@ PARALLEL = (
     Flag("--account-for-embedding-in-pipeline-split", None, "count the embedding as one of the first stage's layers"),
     Flag("--account-for-loss-in-pipeline-split", None, "count the loss as one of the last stage's layers"),
     Flag("--pipeline-model-parallel-layout", Text("LAYOUT"), 'the layers of each chunk, such as "Et|(tt|)*2tL"'),
-    Flag(
-        "--expert-model-parallel-size", Choice(("1",), otherwise="it would have spread mixtures of experts over ranks")
-    ),
     Flag("--use-distributed-optimizer", None, "shard masters and moments over data-parallel ranks"),
     negation("use-distributed-optimizer"),
     Flag("--overlap-grad-reduce", None, "reduce gradients during the backward pass"),

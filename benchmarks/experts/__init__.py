@@ -1,0 +1,1 @@
+"""Mixtures of experts: parity with Megatron-LM, loss, memory and traffic."""
