@@ -12,14 +12,14 @@ Before the dispatch, ranks exchange their counts and the host reads them, as the
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
 
 from fp8.distributed.all_to_all import Message, TransferFormat, all_to_all, check_format
 from fp8.distributed.link import Link
-from fp8.experts.groups import Sorted, even_counts, has_values
+from fp8.experts.forecast import Forecast
+from fp8.experts.groups import Sorted, has_values
 from fp8.kernels import routing
 from fp8.qtensor import QTensor
 
@@ -41,14 +41,6 @@ class ExpertLinks:
             check_format(name)
 
 
-def _even_traffic(tokens: int, top_k: int, experts: int, ranks: int) -> tuple[list[int], list[int], list[int]]:
-    """What a rank sends, receives and gives each expert on average, if all choices are equally likely."""
-    total = experts * ranks
-    missed = math.comb(total - experts, top_k) / math.comb(total, top_k) if top_k <= total else 0.0
-    rows = [math.ceil(tokens * (1 - missed))] * ranks
-    return rows, rows, even_counts(tokens * top_k, experts)
-
-
 @dataclass(frozen=True, eq=False)
 class Exchange:
     """Which tokens of one micro-batch go to which ranks."""
@@ -61,7 +53,9 @@ class Exchange:
     counts: list[int]  # of each of this rank's experts
 
     @staticmethod
-    def of(links: ExpertLinks, choices: torch.Tensor, experts: int) -> tuple[Exchange, torch.Tensor]:
+    def of(
+        links: ExpertLinks, choices: torch.Tensor, experts: int, forecast: Forecast | None = None
+    ) -> tuple[Exchange, torch.Tensor]:
         """The exchange, and for each row to send, the choices as its rank numbers them: -1 for other ranks' experts."""
         link = links.link
         top_k = choices.shape[1]
@@ -80,7 +74,7 @@ class Exchange:
             read = numbers.tolist()
             sent, received, counts = read[: link.size], read[link.size : 2 * link.size], read[2 * link.size :]
         else:
-            sent, received, counts = _even_traffic(len(choices), top_k, experts, link.size)
+            sent, received, counts = (forecast or Forecast()).traffic(len(choices), top_k, experts, link.size)
 
         rows = sum(sent)
         sources, places = ranked.tables(ranked.starts, rows)

@@ -20,6 +20,7 @@ import torch
 
 from fp8 import _torch_private as private
 from fp8.experts.exchange import MOST_EXPERTS, Exchange, ExpertLinks
+from fp8.experts.forecast import Forecast
 from fp8.experts.gemms import ExpertLinear
 from fp8.experts.groups import Groups
 from fp8.formats import E4M3, Block, Format
@@ -52,6 +53,7 @@ class ExpertSteps:
     grouped: bool = False
     links: ExpertLinks | None = None
     sums_in_place: bool = False  # whether dW may go straight into a running sum, and not be returned
+    forecast: Forecast | None = None  # of the routing, for tensors that have no values
 
     def __post_init__(self) -> None:
         if not 1 <= self.experts <= MOST_EXPERTS:
@@ -211,13 +213,15 @@ class _RoutedExperts(torch.autograd.Function):
     ) -> torch.Tensor:
         exchange = None
         if steps.links is not None and steps.links.link.size > 1:
-            exchange, choices = Exchange.of(steps.links, choices, steps.experts)
+            exchange, choices = Exchange.of(steps.links, choices, steps.experts, steps.forecast)
             arrived, choices, gates = exchange.dispatch(x, choices, gates)
         else:
             arrived = QTensor.of(x)
         alignment = max(steps.fc1.alignment, steps.fc2.alignment)
         counts = None if exchange is None else exchange.counts
-        groups = Groups.of(choices, steps.experts, alignment, grouped=steps.grouped, counts=counts)
+        groups = Groups.of(
+            choices, steps.experts, alignment, grouped=steps.grouped, counts=counts, forecast=steps.forecast
+        )
         local = _Local(steps, groups, x.dtype)
         outputs, saved = local.forward(arrived, parameters, training=training)
         save(ctx, gates, saved, parameters)

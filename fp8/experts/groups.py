@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 
 from fp8._torch_private import is_fake
+from fp8.experts.forecast import Forecast
 from fp8.formats import BLOCK_SIZE
 
 
 def has_values(tensor: torch.Tensor) -> bool:
-    """False while a planner traces shapes. Routing is then taken to be even."""
+    """False while a planner traces shapes. A `Forecast` then gives the counts."""
     return not (tensor.is_meta or is_fake(tensor))
 
 
@@ -74,7 +75,13 @@ class Groups:
 
     @staticmethod
     def of(
-        choices: torch.Tensor, experts: int, alignment: int, *, grouped: bool, counts: Sequence[int] | None = None
+        choices: torch.Tensor,
+        experts: int,
+        alignment: int,
+        *,
+        grouped: bool,
+        counts: Sequence[int] | None = None,
+        forecast: Forecast | None = None,
     ) -> Groups:
         """`counts` are the experts' numbers of tokens, if the host has them already.
 
@@ -87,8 +94,10 @@ class Groups:
         if grouped:
             rows = (choices.numel() if counts is None else sum(counts)) + experts * alignment
         else:
+            if counts is None and has_values(choices):
+                counts = ranked.counts().tolist()
             if counts is None:
-                counts = ranked.counts().tolist() if has_values(choices) else even_counts(choices.numel(), experts)
+                counts = (forecast or Forecast()).counts(choices.numel(), experts)
             *firsts, rows = itertools.accumulate((round_up(count, alignment) for count in counts), initial=0)
             spans = tuple(zip(firsts, counts, strict=True))
         rows = round_up(rows, BLOCK_SIZE)  # few different shapes: kernels' launches are recorded for each
@@ -108,7 +117,3 @@ class Groups:
         """The expert of each run of `alignment` rows."""
         firsts = torch.arange(0, self.rows, self.alignment, dtype=torch.int32, device=self.ends.device)
         return torch.searchsorted(self.ends, firsts, right=True)
-
-
-def even_counts(total: int, groups: int) -> list[int]:
-    return [total // groups + (group < total % groups) for group in range(groups)]

@@ -11,6 +11,7 @@ from torch import nn
 
 from fp8 import hardware
 from fp8.experts import ExpertLinear, ExpertLinks, ExpertSteps, grouped_obstacle, routed_experts
+from fp8.experts.forecast import Forecast
 from fp8.linear.gemms import product_for
 from fp8.parameter.state import Kind
 from fp8.probes import LinearProbe
@@ -60,6 +61,7 @@ class Experts(nn.Module):
                 combine_grad=recipe.combine_bwd_link,
                 dispatch_grad=recipe.dispatch_bwd_link,
             )
+        self.forecast: Forecast | None = None  # a planner sets its own
         self.obstacle: str | None = None
         self.choose_gemms(context.device)
 
@@ -81,6 +83,7 @@ class Experts(nn.Module):
             grouped=self.obstacle is None,
             links=self.links,
             sums_in_place=True,
+            forecast=self.forecast,
         )
         choices, gates = self.context.expert_parallel.to_shards(choices, gates, fc1.partition.experts)
         return routed_experts(tokens, choices, gates, fc1.weight, fc2.weight, steps, fc1.bias, fc2.bias)
