@@ -14,7 +14,7 @@ from megatron.fp8lm.config.presets import PRESETS
 EXAMPLES = Path(__file__).parents[2] / "examples" / "gpt"
 SHRINK = shlex.split("""--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --micro-batch-size 1
     --global-batch-size 2 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --train-iters 4
-    --log-interval 1 --eval-iters 0 --num-workers 0""")
+    --log-interval 1 --eval-iters 0 --num-workers 0 --expert-model-parallel-size 1""")
 
 
 def environment(**variables):

@@ -53,6 +53,17 @@ def _budget(seq_length: int, micro_batch: int, batch_tokens: int, tokens: int = 
     }
 
 
+def _experts(count: int, chosen: int, *, aux_loss: float) -> dict[str, Any]:
+    """Whole experts, dealt over one node."""
+    return {
+        "num_experts": count,
+        "moe_router_topk": chosen,
+        "moe_aux_loss_coeff": (aux_loss,),
+        "expert_model_parallel_size": 8,
+        "expert_tensor_parallel_size": 1,
+    }
+
+
 # The GPTs are those of FP8-LM (arXiv 2310.18313). The others have the released shapes and the 7B GPT's schedule.
 PRESETS: Mapping[str, Mapping[str, Any]] = MappingProxyType(
     {
@@ -97,6 +108,34 @@ PRESETS: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "tokenizer_type": "HuggingFaceTokenizer",
             "vocab_size": 151936,
         },
+        "mixtral-8x7b": {
+            **_LLAMA,
+            **_shape(32, 4096, 32),
+            **_budget(4096, 1, 2**22),
+            **_experts(8, 2, aux_loss=0.02),
+            "ffn_hidden_size": 14336,
+            "group_query_attention": True,
+            "num_query_groups": 8,
+            "rotary_base": 1000000,
+            "tokenizer_type": "Llama2Tokenizer",
+            "vocab_size": 32000,
+        },
+        "qwen3-30b-a3b": {
+            **_LLAMA,
+            **_shape(48, 2048, 32),
+            **_budget(4096, 1, 2**22),
+            **_experts(128, 8, aux_loss=0.001),
+            "ffn_hidden_size": 6144,
+            "moe_ffn_hidden_size": 768,
+            "kv_channels": 128,
+            "group_query_attention": True,
+            "num_query_groups": 4,
+            "qk_layernorm": True,
+            "norm_epsilon": 1e-6,
+            "rotary_base": 1000000,
+            "tokenizer_type": "HuggingFaceTokenizer",
+            "vocab_size": 151936,
+        },
     }
 )
 
@@ -125,9 +164,12 @@ def defaults_for(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     defaults, merged = undisplaced(preset, given), {**preset, **given}
     defaults["min_lr"] = merged["lr"] * _MIN_LR_SHARE
     defaults["overlap_param_gather"] = merged["use_distributed_optimizer"]
-    if "ffn_hidden_size" in preset:
-        scaled = preset["ffn_hidden_size"] * merged["hidden_size"] / preset["hidden_size"]
-        defaults["ffn_hidden_size"] = max(1, round(scaled / 64)) * 64
+    scale = merged["hidden_size"] / preset["hidden_size"]
+    for key in preset.keys() & {"ffn_hidden_size", "moe_ffn_hidden_size"}:
+        defaults[key] = max(1, round(preset[key] * scale / 64)) * 64
+    if "kv_channels" in preset:
+        channels = preset["kv_channels"] * scale * preset["num_attention_heads"] / merged["num_attention_heads"]
+        defaults["kv_channels"] = max(1, round(channels / 2)) * 2
     if "num_query_groups" in preset:
         # The fewest groups that keep the preset's share of the heads and can be split over tensor-parallel ranks.
         heads, tensor = merged["num_attention_heads"], merged["tensor_model_parallel_size"]

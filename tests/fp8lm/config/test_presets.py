@@ -1,10 +1,12 @@
 import pytest
+import torch
 
 from megatron.fp8lm.config.presets import PRESETS
 from tests.fp8lm.command_lines import refusal, resolved
 
 SHRINK = """--num-layers 2 --hidden-size 128 --num-attention-heads 8 --seq-length 32 --global-batch-size 4
-    --train-iters 20 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --mock-data"""
+    --train-iters 20 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --mock-data
+    --expert-model-parallel-size 1"""
 
 
 def preset(name, flags, world_size=1):
@@ -36,6 +38,33 @@ def test_presets_have_their_published_sizes(name, billions, data_parallel_size, 
     assert config.parallel.data_parallel_size == data_parallel_size
     assert config.training.train_samples * config.model.seq_length == pytest.approx(tokens, rel=1e-3)
     assert config.schedule.lr_warmup_steps == 1000 * config.training.batches.largest
+
+
+def _released(name):
+    """Transformers' defaults are Mixtral 8x7B's, and Qwen3-30B-A3B's but for these."""
+    transformers = pytest.importorskip("transformers")
+    if name == "mixtral-8x7b":
+        return transformers.MixtralForCausalLM(transformers.MixtralConfig())
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True)
+    return transformers.Qwen3MoeForCausalLM(config)
+
+
+@pytest.mark.parametrize(("name", "count"), [("mixtral-8x7b", 46_702_792_704), ("qwen3-30b-a3b", 30_532_122_624)])
+def test_a_mixture_has_as_many_parameters_as_in_transformers(name, count):
+    from megatron.fp8lm.training.summary import count_parameters
+
+    with torch.device("meta"):
+        theirs = _released(name)
+    config = preset(name, "--dry-run")
+    assert count_parameters(config.model, config.tokenizer.vocab_size) == theirs.num_parameters() == count
+    assert config.model.moe_router_topk == theirs.config.num_experts_per_tok
+    assert config.model.norm_epsilon == theirs.config.rms_norm_eps
+    assert (config.parallel.world_size, config.parallel.expert_ranks) == (8, 8)
+
+
+def test_experts_and_heads_shrink_with_the_hidden_size():
+    model = preset("qwen3-30b-a3b", f"{SHRINK} --hidden-size 512").model
+    assert (model.moe_ffn_hidden_size, model.kv_channels) == (192, 128)
 
 
 @pytest.mark.parametrize("name", PRESETS)

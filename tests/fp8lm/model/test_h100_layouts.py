@@ -77,7 +77,7 @@ def trace(preset, recipes):
                 yield dict(seen)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if "num_experts" not in PRESETS[name]])
 def test_every_product_obeys_an_h100s_rules_without_padding_and_attention_qualifies_for_both_kernels(preset):
     with_head = [f"--opt-level O4 {scaling} --fp8-output-proj" for scaling in SCALINGS[:2]]
     *layers, blockwise_head, tensorwise_head = trace(preset, [*RECIPES, *with_head])
