@@ -209,15 +209,22 @@ def _qk_norm_backward(attention: Any, norm: Any, grad: torch.Tensor, kept: list[
 class BeforeAttention(torch.autograd.Function):
     """Returns x as it came, and queries, keys and values as [sequence, batch, heads, channels].
 
-    `training` is whether a backward pass follows. `parameters` are the weights and biases of the norm, QKV, and the
-    norms of queries and of keys.
+    `training` is whether a backward pass follows. `gain` and `shift` are the norm's, `weight` and `bias` QKV's, and
+    `qk` the weights and biases of the norms of queries and of keys.
     """
 
     @staticmethod
-    def forward(ctx: Any, layer: Any, training: bool, x: torch.Tensor, *parameters: Any) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, layer: Any, training: bool, x: torch.Tensor, gain: Any, shift: Any, weight: Any, bias: Any, *qk: Any
+    ) -> tuple[torch.Tensor, ...]:
         attention, compact = layer.self_attention, training and layer.saves_fp8
         site, packed, kept = _normed_linear(
-            layer.input_layernorm, attention.linear_qkv, x, parameters[:4], training=training, compact=compact
+            layer.input_layernorm,
+            attention.linear_qkv,
+            x,
+            (gain, shift, weight, bias),
+            training=training,
+            compact=compact,
         )
         ctx.layer, ctx.site = layer, site
         if attention.q_layernorm is no_norm and attention.k_layernorm is no_norm:
@@ -225,8 +232,8 @@ class BeforeAttention(torch.autograd.Function):
             return x, *attention.unpack(packed, x.shape[1])
         q, k, v = attention.unpack(packed, x.shape[1], split_only=True)
         del packed
-        q, q_kept = _qk_norm(attention, attention.q_layernorm, q, parameters[4:6], training=training)
-        k, k_kept = _qk_norm(attention, attention.k_layernorm, k, parameters[6:], training=training)
+        q, q_kept = _qk_norm(attention, attention.q_layernorm, q, qk[:2], training=training)
+        k, k_kept = _qk_norm(attention, attention.k_layernorm, k, qk[2:], training=training)
         save(ctx, kept, q_kept, k_kept)
         return x, q, k, v
 

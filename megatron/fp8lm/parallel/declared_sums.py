@@ -1,7 +1,7 @@
 """Checks a user's `summed_over` against the gradients themselves, in the first steps of each launch.
 
-A wrong one leaves the loss looking right. Too little summing lets the tensor-parallel ranks' copies of a parameter drift
-apart, and a checkpoint keeps only one of them. Too much multiplies its gradient by the number of ranks.
+A wrong one leaves the loss looking right. Too little summing lets the tensor-parallel ranks' copies of a parameter
+drift apart, and a checkpoint keeps only one of them. Too much multiplies its gradient by the number of ranks.
 """
 
 from __future__ import annotations
