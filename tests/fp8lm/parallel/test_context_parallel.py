@@ -13,6 +13,8 @@ from tests.training_runs import INTERLEAVED, LLAMA, PP, SP, TP, ZERO, trainer_fo
 
 CP2, CP4, GATHER = "--context-parallel-size 2", "--context-parallel-size 4", "--cp-comm-type all_gather"
 DEEP, PER_TOKEN = "--num-layers 4", "--calculate-per-token-loss"
+WINDOWS = f"{LLAMA} --window-size 5,0 --window-attn-skip-freq 2 --window-rotary-base 100 --qk-layernorm"
+OLMO = f"{LLAMA} --qk-layernorm --qk-layernorm-across-heads --z-loss-coeff 0.01"
 # By the number of ranks: the model, and its layout. LLAMA has two key-value heads, so four ranks gather them.
 LAYOUTS = {
     2: [
@@ -23,10 +25,13 @@ LAYOUTS = {
         (MASKS, f"{CP2} {GATHER}"),
         ("--reset-position-ids", f"{CP2} {GATHER}"),
         (LLAMA, f"{CP2} {GATHER} --no-layer-fusion"),
+        (WINDOWS, CP2),
+        (f"{WINDOWS} {MASKS}", f"{CP2} {GATHER}"),
     ],
     4: [
         ("", CP4),
-        (LLAMA, CP4),
+        (WINDOWS, CP4),
+        (OLMO, f"{CP2} {SP}"),
         (f"{LLAMA} {MASKS}", f"{CP4} {ZERO}"),
         (f"{LLAMA} {MASKS}", f"{CP2} {TP}"),
         (MASKS, f"{CP2} {SP}"),
