@@ -21,15 +21,17 @@ def pack_scales(slot: ParameterState, scales: torch.Tensor) -> dict[str, Any]:
     """An int8 weight's scales as a state's entries, under the keys and tensor shapes that an E4M3 weight has.
 
     `torch.distributed.checkpoint` loads into a new optimizer's state, and refuses another key or shape. Only what is no
-    tensor may differ, so the scales go there, as little-endian FP32.
+    tensor may differ, so the scales go there: little-endian FP32 in hexadecimal, because a `weights_only` load refuses
+    the empty `bytes` of a rank that owns no row.
     """
     grid = (slot.storage.former_weight or Block.SQUARE).grid(len(slot.owned), slot.columns)
-    return {"weight_scale": scales.new_zeros(grid), "weight_block": scales.cpu().numpy().astype("<f4").tobytes()}
+    packed = scales.cpu().numpy().astype("<f4").tobytes().hex()
+    return {"weight_scale": scales.new_zeros(grid), "weight_block": packed}
 
 
-def unpack_scales(packed: bytes, data: torch.Tensor) -> torch.Tensor:
+def unpack_scales(packed: str, data: torch.Tensor) -> torch.Tensor:
     """What `pack_scales` took, for the weight's `data`."""
-    scales = torch.from_numpy(np.frombuffer(packed, "<f4").astype(np.float32))
+    scales = torch.from_numpy(np.frombuffer(bytes.fromhex(packed), "<f4").astype(np.float32))
     return scales.view(Block.TILE.grid(*data.shape)).to(data.device)
 
 
