@@ -183,7 +183,7 @@ void run(const AddNorm& job, Stream stream) {
         launch_pieces("add_norm", add_norm_any, own, blocks, threads, SLOT_BYTES, stream, needed);
     };
     const auto fastest = [=](const AddNorm& own) {
-        if (specialised::launched(own, stream)) return;
+        if ((usual && launched_by_head(own, stream)) || specialised::launched(own, stream)) return;
         if (usual) launch("add_norm", add_norm, own, blocks, threads, SLOT_BYTES, stream);
         else any(own, nullptr);
     };
@@ -199,7 +199,7 @@ void run(const NormBackward& job, Stream stream) {
         launch_pieces("norm_backward", norm_backward_any, own, blocks, threads, shared, stream, needed);
     };
     const auto fastest = [=](const NormBackward& own) {
-        if (specialised::launched(own, stream)) return;
+        if ((usual && launched_by_head(own, stream)) || specialised::launched(own, stream)) return;
         if (usual) launch("norm_backward", norm_backward, own, blocks, threads, shared, stream);
         else any(own, nullptr);
     };

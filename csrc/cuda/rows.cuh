@@ -28,4 +28,8 @@ FP8_DEVICE float collect(int set) {
     return sum_across<WARP>(threadIdx.x % WARP < blockDim.x / WARP ? float_of(slots(set)[threadIdx.x % WARP]) : 0.0f);
 }
 
+// For usual matrices: false unless the job is a bare norm of rows as narrow as a head.
+bool launched_by_head(const AddNorm&, Stream);
+bool launched_by_head(const NormBackward&, Stream);
+
 }  // namespace fp8::cuda

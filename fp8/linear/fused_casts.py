@@ -57,6 +57,8 @@ def materialize(x: torch.Tensor | FusedCast) -> torch.Tensor:
 
 # A norm's backward pass gives each group of rows a row of partial sums. This many thread blocks fill an H100.
 _MOST_GROUPS = 256
+# Up to this width, 32 groups share a thread block.
+_HEAD_WIDTH, _MOST_HEAD_GROUPS = 256, 32 * _MOST_GROUPS
 
 
 class _BlockKernel(FusedCast):
@@ -252,7 +254,8 @@ class NormGradient(_RowKernel):
         self.total = self._empty()
         self.dropout = dropout
         self._wanted = True, norm.bias is not None, summed
-        groups = min(_MOST_GROUPS, -(-self.rows // (32 if self.device.type == "cpu" else 4)))
+        most = _MOST_HEAD_GROUPS if self.columns <= _HEAD_WIDTH and residual is None else _MOST_GROUPS
+        groups = min(most, -(-self.rows // (32 if self.device.type == "cpu" else 4)))
         planes = 3 if summed else sum(self._wanted)
         self._sums = torch.empty(planes, groups, self.columns, dtype=torch.float32, device=self.device)
         self._inputs = grad, saved, norm, residual

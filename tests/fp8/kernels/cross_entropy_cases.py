@@ -26,7 +26,7 @@ def operands(columns, words, dtype, device, rows=5):
     return values.to(device, dtype)[:, :columns], labels.to(device), weights.to(device)
 
 
-def run(logits, labels, words, weights, ranks=1):
+def run(logits, labels, words, weights, ranks=1, z_loss=0.0):
     """Each rank's losses. The ranks' shards are views of `logits`."""
     width = logits.shape[1] // ranks
     shards = [
@@ -40,7 +40,7 @@ def run(logits, labels, words, weights, ranks=1):
             softmax_statistics(*shard, out)
     losses = torch.empty(ranks, len(logits), device=logits.device)
     for shard, out in zip(shards, losses, strict=True):
-        cross_entropy(*shard, out, weights, statistics)
+        cross_entropy(*shard, out, weights, statistics, z_loss)
     return losses
 
 

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 
 from fp8.kernels import Noise, producer_reference, producers, reference
-from fp8.kernels.arguments import Dropout, Norm, Outputs, Rotation
+from fp8.kernels.arguments import GATED, Dropout, Norm, Outputs, Rotation
 from fp8.qtensor import QTensor
 from tests.fp8.kernels.cases import LAYOUTS, Arena, assert_same
 
@@ -83,7 +83,7 @@ def recast(kind, dropout, ops, inputs, rows, columns):
 
 
 def activate(function, kind, biased, saves, ops, inputs, rows, columns):
-    parts = 2 if function == "swiglu" else 1
+    parts = 2 if function in GATED else 1
     source, up, *_ = *(inputs.matrix(kind, rows, columns) for _ in range(parts)), None
     bias = inputs.dense(parts * columns, dtype=_dtype(kind)) if biased else None
     saved = [inputs.empty("e4m3/tile", rows, columns) for _ in range(parts * saves)]
@@ -91,7 +91,7 @@ def activate(function, kind, biased, saves, ops, inputs, rows, columns):
 
 
 def activate_backward(function, kind, biased, ops, inputs, rows, columns):
-    parts = 2 if function == "swiglu" else 1
+    parts = 2 if function in GATED else 1
     source, up, *_ = *(inputs.matrix(kind, rows, columns) for _ in range(parts)), None
     bias = inputs.dense(parts * columns, dtype=_dtype(kind)) if biased else None
     grad = inputs.matrix(kind if "/" not in kind else "bf16", rows, columns).data
@@ -153,6 +153,33 @@ def rotate(kind, heads, in_place, ops, inputs, rows, columns):
         rotation = replace(rotation, queries=grouped[:, :, :, 0], keys=grouped[:, :, :, 1], values=None)
     results = [packed] if in_place else [rotation.queries, rotation.keys, rotation.values]
     return 0, lambda out: ops.rotate(packed, rotation) or results
+
+
+def rotate_heads(kind, heads, in_place, ops, inputs, rows, columns):
+    groups, queries, channels, half = heads
+    batch = next(size for size in (3, 2, 1) if rows % size == 0)
+    source = inputs.matrix(kind, rows, groups * queries * channels).data
+    target = inputs.heads(source.dtype, rows // batch, batch, groups * queries, channels)
+    if in_place:
+        target = source.unflatten(0, (-1, batch)).unflatten(2, (-1, channels))
+    tables = [inputs.dense(rows // batch, half) for _ in range(2)]
+    return 0, lambda out: ops.rotate_heads(source, *tables, target) or [target]
+
+
+def head_norm(kind, centred, width, ops, inputs, rows, columns):
+    """Both passes of a bare norm of narrow rows, which has kernels of its own. `kind` is that of the saved input."""
+    source, grad = (inputs.matrix("bf16", rows, width).data for _ in range(2))
+    forward, backward = (_norm(inputs, torch.bfloat16, rows, width, centred) for _ in range(2))
+    kept, saved = inputs.matrix(kind, rows, width), inputs.empty("e4m3/tile", rows, width)
+    target, total = (inputs.empty("bf16", rows, width).data for _ in range(2))
+    sums = inputs.dense(1 + centred, -(-rows // 4) + 1, width)
+
+    def call(out):
+        ops.add_norm(source, norm=forward, target=QTensor(target), saved=saved)
+        ops.norm_backward(grad, kept, backward, None, total, sums)
+        return [forward.statistics, saved, target, total, sums]
+
+    return 0, call
 
 
 def assert_close(got, want, name):
@@ -252,6 +279,7 @@ def _each(function, *choices):
 
 PLAIN, BOTH = ("bf16", "fp32", "fp16"), (True, False)
 STORED, FUNCTIONS = (*PLAIN, "e4m3/tile"), ("gelu", "gelu_tanh", "swiglu")
+GENERAL = "geglu", "squared_relu"  # which have no specialised kernels
 # Groups, queries in a group, channels, and channels that turn with another.
 HEADS = ((2, 1, 128, 64), (1, 3, 80, 40), (3, 2, 24, 6), (5, 1, 7, 0), (1, 1, 300, 130))
 FEW_ROWS = ((6, 0), (1, 0), (130, 0), (9, 0), (4, 0), (2, 0), (3, 0))
@@ -282,6 +310,13 @@ GROUPS = {
         + _each(rotate, ["bf16"], WHOLE_HEADS[:1], [True])
         + _each(rotate_backward, ["bf16"], 2 * WHOLE_HEADS)
     ),
+    "head_norm": _usual(_each(head_norm, NARROW, BOTH, (48, 128, 256))),
+    "rotate_heads": _usual(_each(rotate_heads, ["bf16"], WHOLE_HEADS[:2], BOTH))
+    + _varied(_each(rotate_heads, PLAIN, HEADS[1:3], BOTH), 1, FEW_ROWS),
+    "general_activations": _usual(
+        _each(activate, GENERAL, NARROW, [True], [True]) + _each(activate_backward, GENERAL, NARROW, [True])
+    )
+    + _varied(_each(activate, GENERAL, ["fp32"], BOTH, [False]) + _each(activate_backward, GENERAL, PLAIN, [False]), 1),
     "recast": _varied(_each(recast, (*STORED, "e5m2/tensor"), (None, DROPOUT)), 2),
     "activate": _varied(_each(activate, FUNCTIONS, STORED, BOTH, BOTH), 1),
     "activate_backward": _varied(_each(activate_backward, FUNCTIONS, STORED, BOTH), 2),

@@ -9,6 +9,17 @@ def test_losses_and_gradients_are_pytorchs_on_whole_and_on_sharded_rows(device):
     check_all(device)
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_z_loss_changes_the_gradient_and_not_the_losses(device, ranks):
+    logits, labels, weights = operands(384, 300, torch.float32, device)
+    exact = logits[:, :300].double().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(exact, labels, reduction="none")
+    ((expected + 0.01 * exact.logsumexp(1).square()) * weights).sum().backward()
+    losses = run(logits, labels, 300, weights, ranks, z_loss=0.01)
+    torch.testing.assert_close(losses[0].double(), expected.detach(), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(logits[:, :300].double(), exact.grad, rtol=1e-5, atol=1e-6)
+
+
 def test_without_weights_the_logits_stay_and_the_losses_are_the_same_bits(device):
     logits, labels, weights = operands(384, 384, torch.bfloat16, device)
     before = logits.clone()

@@ -99,6 +99,7 @@ def _untouched(meta):
         ("--preset gpt-175b --opt-level O4 --fp8-recipe guarded", 8),
         ("--preset llama2-7b --opt-level O4", 1),
         ("--preset llama3-8b --opt-level O2 --fp8-recipe delayed", 1),
+        ("--preset qwen3-8b --opt-level O4", 1),
     ],
 )
 def test_a_presets_layer_launches_them_and_the_planner_has_counts_for_it(flags, ranks, device):
@@ -110,7 +111,7 @@ def test_a_presets_layer_launches_them_and_the_planner_has_counts_for_it(flags, 
         with builds.watching(builds.shim_module(sanitized=False), run=False) as launches:
             func(*tree_map_only(torch.Tensor, _untouched, args))
         first, *guard = (launch.kernel for launch in launches)
-        assert first.startswith("specialised::") or first in memory_bound, (func, first)
+        assert first.startswith(("specialised::", "head_norm")) or first in memory_bound, (func, first)
         assert not guard or (guard[0] == "decide" and guard[1] in repairs and launches[2].blocks <= 264), (func, guard)
         named = {argument.name: value for argument, value in zip(func._schema.arguments, args, strict=False)}
         slots = [issue_slots(func.overloadpacket.__name__, named, specialised=known) for known in (True, False)]

@@ -30,6 +30,7 @@ def matrix_parameters(config):
         ("gpt-175b", 174.6, 4, 40e9),
         ("llama2-7b", 6.738, 128, 100e9),
         ("llama3-8b", 8.030, 128, 100e9),
+        ("qwen3-8b", 8.191, 128, 100e9),
     ],
 )
 def test_presets_have_their_published_sizes(name, billions, data_parallel_size, tokens):

@@ -12,7 +12,7 @@ from tests.fp8lm.training.test_queueing import watched
 from tests.training_runs import INTERLEAVED, LLAMA, PP, SP, TP, ZERO, batches_for, trainer_for
 
 MEASURED = "--log-params-norm --log-max-attention-logit --log-interval 1 --init-method-std 0.1"
-WINDOW = ""
+WINDOW = "--window-size 4,0 --qk-layernorm"
 
 
 def _reports(variants):

@@ -12,12 +12,12 @@ from megatron.fp8lm.tokenizer.sentence_piece import SentencePieceTokenizer
 from tests import workers
 from tests.fp8lm.checkpoint.launches import opened
 from tests.fp8lm.published import _call, save_tokenizer
-from tests.training_runs import LLAMA, PP, TP, sample
+from tests.training_runs import GEMMA3, LLAMA, PP, TP, sample
 
 MODELS = {
     "learned": "",
     "rotary": LLAMA,
-    "windows": f"{LLAMA} --rotary-percent 0.5",
+    "windows": f"{GEMMA3} --rotary-percent 0.5",
     "gated": "--position-embedding-type rope --spec examples.gated_attention GatedLayer",
 }
 PIECES = 6, 1, 1, 3, 1, 1, 1, 1, 1

@@ -120,6 +120,20 @@ class LayerNormLinear(_Product):
         return super().forward(F.layer_norm(x, gain.shape, gain, self.layer_norm_bias, eps), is_first_microbatch)
 
 
+class LayerNorm(_WithExtraState):
+    """QK-norm's. Its keywords are those that megatron-core passes."""
+
+    def __init__(self, normalized_shape=None, *, hidden_size=None, eps, zero_centered_gamma, params_dtype, **unused):
+        super().__init__()
+        unset = torch.full((normalized_shape or hidden_size,), torch.nan, dtype=params_dtype)
+        self.weight = nn.Parameter(unset)
+        self.bias = nn.Parameter(unset.clone())
+        self.eps, self.offset = eps, float(zero_centered_gamma)
+
+    def forward(self, x):
+        return F.layer_norm(x, self.weight.shape, self.weight + self.offset, self.bias, self.eps)
+
+
 class DotProductAttention(_WithExtraState):
     def __init__(self, *, attention_dropout, sequence_parallel, get_rng_state_tracker, **unused):
         super().__init__()
@@ -233,7 +247,7 @@ class _Module(types.ModuleType):
 
 
 _IMPLEMENTED = {
-    *("Linear", "LayerNormLinear", "DotProductAttention", "apply_rotary_pos_emb", "_SplitAlongDim"),
+    *("Linear", "LayerNorm", "LayerNormLinear", "DotProductAttention", "apply_rotary_pos_emb", "_SplitAlongDim"),
     *("fp8_autocast", "FP8GlobalStateManager", "get_cpu_offload_context", "Format", "checkpoint"),
 }
 

@@ -15,7 +15,7 @@ ENGINE = "--transformer-impl transformer_engine"
 ROPE = "--position-embedding-type rope --rotary-percent 0.5 --use-rope-scaling"
 LAYOUTS = {
     "data": f"{ZERO} --ddp-bucket-size 4000 --micro-batch-size 1 --openai-gelu --apply-layernorm-1p {ROPE}",
-    "tensor": f"{TP} --disable-bias-linear --add-qkv-bias --recompute-granularity selective",
+    "tensor": f"{TP} --disable-bias-linear --add-qkv-bias --qk-layernorm --recompute-granularity selective",
     "sequence": f"{SP} --openai-gelu --recompute-granularity full",
     "interleaved": f"{INTERLEAVED} {LLAMA} --num-layers 4",
 }
