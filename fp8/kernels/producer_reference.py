@@ -75,7 +75,7 @@ def _function(kind: Activation, x: torch.Tensor) -> torch.Tensor:
 
 def _function_backward(kind: Activation, x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     if kind == "squared_relu":
-        return 2 * F.relu(x) * grad
+        return 2 * x.where(x > 0, 0) * grad
     if kind == "swiglu":
         return torch.ops.aten.silu_backward(grad, x)
     return torch.ops.aten.gelu_backward(grad, x, approximate="none" if kind == "gelu" else "tanh")

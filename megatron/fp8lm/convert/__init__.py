@@ -32,7 +32,7 @@ _EXPORT = (
     Flag("--seq-length", SIZE, "stands for --max-position-embeddings where that is neither given nor recorded"),
 )
 IMPORT = Command(
-    "import-hf", "Make a checkpoint from a GPT-2, Llama, Mistral, Qwen2 or GPT-NeoX.", (("model", _IMPORT),)
+    "import-hf", "Make a checkpoint from a model of a family in docs/hugging-face.md.", (("model", _IMPORT),)
 )
 EXPORT = Command("export-hf", "Write a checkpoint's weights for another library.", (("export", _EXPORT), STOCK_GROUP))
 

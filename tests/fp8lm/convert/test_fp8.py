@@ -127,17 +127,23 @@ def test_an_export_that_transformers_would_misread_does_not_appear(trained, tmp_
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("qwen2", "are rounded to it here"), ("gpt_neox", "rounded to it"), ("gpt2", "Conv1D")]
+    "name", ["gpt2", "gpt_neox", "llama3", "mistral", "qwen2", "qwen3", "olmo2", "gemma3", "arcee"]
 )
-def test_a_wide_model_is_rounded_once_unless_it_is_gpt2(name, expected, tmp_path):
-    sizes = {"hidden_size": 256, "num_hidden_layers": 1} | ({} if name == "gpt2" else {"intermediate_size": 128})
+def test_a_wide_model_of_each_family_is_rounded_once_unless_it_is_gpt2_and_imports_again(name, tmp_path):
+    sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {} if name == "gpt2" else {"intermediate_size": 128} | ({} if name == "gpt_neox" else {"head_dim": 64})
     original = publish(name, tmp_path / "wide", **sizes)
     run(f"import-hf --model {tmp_path}/wide --save {tmp_path}/checkpoint")
+    expected = "Conv1D" if name == "gpt2" else "are rounded to it here"
     assert expected in run(f"export-hf --load {tmp_path}/checkpoint --output {tmp_path}/out --dtype fp8")
     loaded = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").named_parameters())
     for key, values in original.named_parameters():
         error = float(((loaded[key] - values).norm() / values.norm()).detach())
         assert 0.02 < error < 0.03 if ".layers." in key and values.dim() == 2 else error == 0
+    run(f"import-hf --model {tmp_path}/out --save {tmp_path}/back")
+    run(f"export-hf --load {tmp_path}/back --output {tmp_path}/decoded")
+    decoded = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "decoded").named_parameters())
+    torch.testing.assert_close(decoded, loaded, rtol=0, atol=0)
 
 
 def quantised(folder, block, scale_dtype, **settings):

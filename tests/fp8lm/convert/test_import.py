@@ -182,3 +182,41 @@ def test_a_tokenizer_that_needs_its_own_code_is_refused_and_none_runs(tmp_path):
     with pytest.raises(UserError, match="Transformers could not make one"):
         Published(str(tmp_path)).tokenizer()
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_multimodal_gemma_gives_its_language_model_in_bf16_and_its_image_token_is_left_out(tmp_path):
+    source = tmp_path / "published"
+    # The square root of this width is no BF16 number, and the tokenizer's last token has no embedding.
+    publish("gemma3", source, dtype=torch.bfloat16, hidden_size=72, vocab_size=VOCABULARY - 1, num_hidden_layers=2)
+    language = {name: values.clone() for name, values in tensors_in(source).items()}
+    whole = {f"language_model.{name}": values for name, values in language.items()}
+    safetensors.save_file(whole | {"vision_tower.weight": torch.ones(3)}, source / "model.safetensors")
+    text = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    said = run(f"import-hf --model {source} --save {tmp_path}/checkpoint")
+    assert "left out the vision tower" in said and "no embedding for: '<|end|>'" in said
+    assert "Gemma3ForCausalLM" in run(f"export-hf --load {tmp_path}/checkpoint --output {tmp_path}/again")
+    torch.testing.assert_close(tensors_in(tmp_path / "again"), language, rtol=0, atol=0)
+
+
+def test_a_bias_on_attentions_output_alone_is_refused(tmp_path):
+    publish("qwen3", tmp_path / "published", attention_bias=True, num_hidden_layers=1)
+    assert "o_proj.bias is not zero" in refusal(f"import-hf --model {tmp_path}/published --save {tmp_path}/checkpoint")
+
+
+def test_an_import_goes_on_at_a_longer_context_with_yarn_and_exports_that(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    imported("ministral", tmp_path)
+    training = f"""pretrain --load {tmp_path}/checkpoint --use-checkpoint-args --mock-data --lr 1e-3 --train-iters 1
+        --eval-iters 0 --micro-batch-size 1 --seq-length 128 --max-position-embeddings 128"""
+    assert "another architecture: qk_layernorm was False" in refusal(f"{training} --qk-layernorm")
+    yarn = """--position-embedding-type yarn --rotary-scaling-factor 4 --yarn-original-max-position-embeddings 32
+        --mscale 0.7 --no-yarn-correction-range-round-to-int"""
+    said = run(f"{training} {yarn} --save {tmp_path}/long")
+    assert "was rope and is yarn" in said and "interpolation_factor was 2.5 and is None" in said
+    assert "window" not in "".join(line for line in said.splitlines() if "differs" in line)
+    run(f"export-hf --load {tmp_path}/long --output {tmp_path}/out")
+    run(f"import-hf --model {tmp_path}/out --save {tmp_path}/again")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    for name in ("long", "again"):
+        assert_same_logits(logits(f"--load {tmp_path}/{name}", TOKENS), theirs)
