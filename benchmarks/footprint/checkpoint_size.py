@@ -33,7 +33,7 @@ def _resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _cost(action: Callable[[], object]) -> dict[str, float]:
+def cost_of(action: Callable[[], object]) -> dict[str, float]:
     """Processor time, and how far the peak of resident memory rose above where it began."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, started = _resident_bytes("VmRSS"), time.process_time()
@@ -54,9 +54,9 @@ def measure(folder: Path, flags: str) -> dict[str, Any]:
         trainer = Trainer(config, tokenizer, topology)
         trainer.initialize()
         with Checkpointer(config, topology, tokenizer, lambda text: None) as checkpoints:
-            save = _cost(lambda: checkpoints.save(trainer, ""))
+            save = cost_of(lambda: checkpoints.save(trainer, ""))
         with Checkpointer(config, topology, tokenizer, lambda text: None) as checkpoints:
-            load = _cost(lambda: checkpoints.load(trainer, ""))
+            load = cost_of(lambda: checkpoints.load(trainer, ""))
     parameters = sum(torch.Size(entry.partition.shape).numel() for entry in trainer.entries)
     size = sum(path.stat().st_size for path in folder.glob("iter_*/**/*") if path.is_file())
     per_parameter = round(size / parameters, 2)

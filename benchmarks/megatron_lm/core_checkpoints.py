@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -74,7 +75,8 @@ def write(
     dist_checkpointing.save(state, str(folder), content_metadata=content)
     (root / TRACKER).write_text(str(ITERATION))
     torch.distributed.barrier()
-    parallel_state.destroy_model_parallel()
+    with mock.patch("torch.distributed.destroy_process_group"):  # the next checkpoint uses the same groups
+        parallel_state.destroy_model_parallel()
 
 
 def _model_chunks(

@@ -61,7 +61,8 @@ def megatron_lm_steps(flags: str, ranks: int = 1) -> Steps:
 
 def fp8lm_steps(flags: str, ranks: int = 1) -> Steps:
     import_core()
-    importlib.import_module("megatron.fp8lm.training.loop")
+    for module in ("training.loop", "planning.micro_batch"):
+        importlib.import_module(f"megatron.fp8lm.{module}")
     return _launch(_run_ours, f"pretrain {ON_CPU} {flags}", ranks)
 
 

@@ -69,8 +69,21 @@ def _mend_resuming(distributed_optimizer: Any) -> None:
     distributed_optimizer.load_state_dict = with_own_counters
 
 
+def _share_groups(parallel_state: Any) -> None:
+    """One process group for each set of ranks. Megatron makes dozens, and each of gloo's has a thread that polls."""
+    create_group, groups = parallel_state.create_group, dict[tuple[int, ...], Any]()
+
+    def shared(ranks: list[int], *args: object, **kwargs: object) -> Any:
+        if (members := tuple(sorted(ranks))) not in groups:
+            groups[members] = create_group(ranks, *args, **kwargs)
+        return groups[members]
+
+    parallel_state.create_group = shared
+
+
 def install() -> None:
     """Dropout must be off afterwards, as the CUDA generator's state is no longer set."""
+    from megatron.core import parallel_state
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
     from megatron.core.tensor_parallel import random
@@ -99,5 +112,6 @@ def install() -> None:
     for module in (multiprocessing, torch.multiprocessing):
         vars(module).update(get_context=forking)
     _mend_resuming(DistributedOptimizer)
+    _share_groups(parallel_state)
     torch._dynamo.config.disable = True
     _CudaMeansCpu().__enter__()

@@ -94,6 +94,10 @@ def check_settings(checkpoint: Checkpoint, model: ModelConfig, tokenizer: Tokeni
         was = " ".join(saved.get("spec") or ["the stock one"])
         notices.append(f"the model differs from the checkpoint's: its layer was {was} and is {' '.join(model.spec)}")
     if checkpoint.is_stock:
+        if spec := recorded.get("spec"):
+            notices.append(f"Megatron built this model from --spec {spec!r:.80}: check that the flags give the same")
+        if recorded.get("mtp_num_layers"):
+            notices.append("the checkpoint's layers for multi-token prediction are left out")
         return notices + _stock_notices(recorded, model.embeddings(tokenizer.vocab_size))
     if checkpoint.run["tokenizer"] != tokenizer.fingerprint:
         theirs = checkpoint.tokenizer()

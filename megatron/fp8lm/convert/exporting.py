@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fp8.recipe import Recipe
-from megatron.fp8lm.checkpoint import Checkpoint
+from megatron.fp8lm.checkpoint import Checkpoint, checkpoints_in
 from megatron.fp8lm.checkpoint.directory import TRACKER
 from megatron.fp8lm.config.schema import PrecisionConfig, RunConfig
 from megatron.fp8lm.convert import architectures, for_megatron, tokenizer_files, verification
@@ -37,7 +37,7 @@ def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard
     if config.model.num_experts is not None:
         raise UserError("a model with --num-experts cannot be exported")
     if stock:
-        for_megatron.check_model(config.model, for_megatron_lm=False)
+        _check_for_megatron(config)
     tokenizer = build_tokenizer(config.tokenizer)
     described = (
         None if stock else architectures.write_config(config.model, config.model.embeddings(tokenizer.vocab_size))
@@ -65,6 +65,14 @@ def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard
     if tokenizer.kind == "null":
         notices.append("NullTokenizer has no files, so no tokenizer was written")
     print(*config.notices, *notices, f"exported {checkpoint.directory} to {output} in {dtype} as {outcome}", sep="\n")
+
+
+def _check_for_megatron(config: RunConfig) -> None:
+    """The flags do not inherit --spec, so the checkpoint's own record is asked too."""
+    for_megatron.check_model(config.model, for_megatron_lm=False)
+    checkpoint = Checkpoint(checkpoints_in(Path(str(config.checkpoint.load)), config.checkpoint.ckpt_step)[0])
+    if not checkpoint.is_stock:
+        for_megatron.check_model(checkpoint.config().model, for_megatron_lm=False)
 
 
 def _rounded(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], dtype: str, shift: int) -> Values:

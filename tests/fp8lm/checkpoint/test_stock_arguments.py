@@ -109,6 +109,7 @@ def test_the_export_of_a_checkpoint_that_records_nothing_takes_the_flag_that_it_
     [
         (RECORDED, "--finetune", 0, "rotary_base was 500000 and is 10000"),
         (RECORDED | {"make_vocab_size_divisible_by": 8}, "--finetune", 0, "--padded-vocab-size 128"),
+        (RECORDED | {"spec": ["own", "layer"]}, "--finetune", 0, "from --spec ['own', 'layer']"),
         (RECORDED, "", 2, "add --finetune"),
         (RECORDED, "--finetune --apply-layernorm-1p", 2, "apply_layernorm_1p was False and is True"),
         (RECORDED, "--finetune --num-attention-heads 4", 2, "num_attention_heads was 2 and is 4"),

@@ -273,3 +273,11 @@ def test_an_export_gives_back_what_was_taken_over(live, tmp_path):
 def test_an_export_refuses_what_would_have_no_effect(root, tmp_path, flags, expected):
     status, said = fp8lm(f"export-hf --load {root}/command --output {tmp_path}/back {flags}")
     assert status == 2 and expected in said, said
+
+
+def test_megatrons_formats_refuse_a_layer_of_the_users_own(tmp_path):
+    spec = "--spec examples.gated_attention GatedLayer"
+    assert fp8lm(f"{RUN} {spec} --exit-interval 1 --save {tmp_path}/run")[0] == 0
+    for flags in ("--format megatron-lm", "--format megatron-core", f"--format megatron-core {spec}"):
+        status, said = fp8lm(f"export-hf --load {tmp_path}/run --output {tmp_path}/back {flags}")
+        assert (status, "uses --spec" in said, (tmp_path / "back").exists()) == (2, True, False), said

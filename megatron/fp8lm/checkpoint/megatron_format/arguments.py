@@ -41,7 +41,8 @@ _NEUTRAL = MappingProxyType(
     }
 )
 _OFF_IF_NONE = ("window_size", "window_attn_skip_freq", "rotary_seq_len_interpolation_factor", "softmax_scale")
-_NOT_TAKEN = ("attention_backend", "padded_vocab_size")  # matters of the machine and of the layout
+# Matters of the machine and of the layout, and the name of code, which a checkpoint must not choose.
+_NOT_TAKEN = ("attention_backend", "padded_vocab_size", "spec")
 
 
 def recorded_arguments(directory: Path) -> dict[str, Any]:
