@@ -13,7 +13,9 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 MODEL = f"""
     {SMALL} --swiglu --normalization RMSNorm --disable-bias-linear --num-experts 8 --moe-ffn-hidden-size 128
     --moe-aux-loss-coeff 0.01 --moe-router-dtype fp32 --expert-model-parallel-size 2 --use-distributed-optimizer
-    --train-iters 512 --eval-iters 32 --health-interval 0 --distributed-backend gloo
+    --train-iters 384 --eval-iters 24 --health-interval 0 --distributed-backend gloo
 """
 SEEDS = 1, 2, 3
 # Each transfer by its flag's middle words, and by its field in `ExpertLinks`.
@@ -103,28 +105,37 @@ def _train(flags: str) -> dict[str, Any]:
         return found | ({"formats": probe_formats(trainer, batches)} if trainer.recipe == Recipe() else {})
 
 
-def train(flags: str) -> dict[str, Any]:
-    """Kept by its flags, like the runs of `benchmarks.runs`."""
-    path = WORK / f"experts-{hashlib.sha256(repr(flags.split()).encode()).hexdigest()[:16]}.json"
-    if not path.exists():
-        command = [*launcher(2), "-m", "benchmarks.experts.loss", flags, str(path)]
+def _kept(flags: str) -> Path:
+    """Runs are kept by their flags, like those of `benchmarks.runs`."""
+    return WORK / f"experts-{hashlib.sha256(repr(flags.split()).encode()).hexdigest()[:16]}.json"
+
+
+def _train_all(runs: Sequence[str]) -> None:
+    dist.init_process_group("gloo")
+    for flags in runs:
+        found = _train(flags)
+        if dist.get_rank() == 0:
+            _kept(flags).write_text(json.dumps(found))
+    dist.destroy_process_group()
+
+
+def train(runs: Sequence[str]) -> list[dict[str, Any]]:
+    """One launch of two ranks makes those that are not kept yet."""
+    if missing := [flags for flags in runs if not _kept(flags).exists()]:
+        command = [*launcher(2), "-m", "benchmarks.experts.loss", *missing]
         subprocess.run(command, check=True, cwd=ROOT, env={**os.environ, **KEEP_MEMORY, "OMP_NUM_THREADS": "1"})
-    return dict(json.loads(path.read_text()))
+    return [json.loads(_kept(flags).read_text()) for flags in runs]
 
 
 def main() -> None:
     if "RANK" in os.environ:
-        dist.init_process_group("gloo")
-        found = _train(sys.argv[1])
-        if dist.get_rank() == 0:
-            (WORK / sys.argv[2]).write_text(json.dumps(found))
-        dist.destroy_process_group()
-        return
+        return _train_all(sys.argv[1:])
     flags, level = f"{MODEL} {corpus_flags(__doc__)}", Recipe.for_level("O4")
     variants = {"O0": "", "O4": "--opt-level O4"}
     for transfer in TRANSFERS:
         variants[f"{transfer} alone"] = f"--moe-{transfer}-dtype {getattr(level, transfer.replace('-', '_') + '_link')}"
-    runs = {name: [train(f"{flags} {more} --seed {seed}") for seed in SEEDS] for name, more in variants.items()}
+    found = iter(train([f"{flags} {more} --seed {seed}" for more in variants.values() for seed in SEEDS]))
+    runs = {name: [next(found) for _ in SEEDS] for name in variants}
     results: dict[str, Any] = {}
     for name, seeds in runs.items():
         gaps = [100 * (run["valid_loss"] / base["valid_loss"] - 1) for run, base in zip(seeds, runs["O0"], strict=True)]

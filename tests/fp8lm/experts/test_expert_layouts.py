@@ -18,7 +18,7 @@ LAYOUTS = {
         (DEEPSEEK, f"{EP2} {SP}"),
         (MIXTRAL, f"{EP2} {TP}"),
         (MIXTRAL, f"{EP4} {ETP1} {SP} {CP} {ZERO}"),
-        (f"{DEEPSEEK} {DEEP}", f"{EP2} {INTERLEAVED} {ZERO}"),
+        (f"{DEEPSEEK} {DEEP} --micro-batch-size 1", f"{EP2} {INTERLEAVED} {ZERO}"),
         (MIXTRAL, f"{EP2} {PP} --expert-tensor-parallel-size 1 --overlap-grad-reduce"),
     ],
 }
