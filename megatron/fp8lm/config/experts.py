@@ -19,7 +19,8 @@ def resolve_experts(args: Arguments, model: ModelConfig) -> ModelConfig:
     """`model` has the flags' values as they were read. A dense model gets the defaults back."""
     if not model.num_experts:
         if args.readable("num_experts"):
-            args.ignore_without(None, "no --num-experts", *_DEFAULTS, "moe_layer_recompute", EXPERT_TENSOR)
+            others = "moe_layer_recompute", "moe_per_layer_logging", EXPERT_TENSOR
+            args.ignore_without(None, "no --num-experts", *_DEFAULTS, *others)
             args.refuse_without(args.get(EXPERT, 1) == 1, "--num-experts", EXPERT)
         return replace(model, num_experts=None, **_DEFAULTS)
     model = replace(

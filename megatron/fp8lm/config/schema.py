@@ -354,6 +354,7 @@ class LoggingConfig:
     straggler_minmax_count: int = 1
     log_params_norm: bool = False
     log_max_attention_logit: bool = False
+    moe_per_layer_logging: bool = False
 
 
 @dataclass(frozen=True)

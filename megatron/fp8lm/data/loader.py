@@ -29,6 +29,7 @@ class Batch:
     labels: torch.Tensor  # int64, the token after each of `tokens`
     loss_mask: torch.Tensor  # float32
     positions: torch.Tensor | None = None  # int64, in rows of several examples: zero where one starts
+    padding: torch.Tensor | None = None  # bool, in such rows: true after the last example
 
 
 def batches(
@@ -58,7 +59,7 @@ def batches(
         # NumPy stacks on this thread alone, where torch would start an OpenMP team for each reader.
         fields = [
             torch.from_numpy(np.stack([sample[name].numpy() for sample in samples]))
-            for name in ("tokens", "labels", "loss_mask", "positions")
+            for name in ("tokens", "labels", "loss_mask", "positions", "padding")
             if name in samples[0]
         ]
         if device is None:

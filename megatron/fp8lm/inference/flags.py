@@ -26,6 +26,7 @@ _PRECISION = (
         --fp16 --fp8-format --fp8-recipe --fp8-output-proj --weight-format --embedding-weight-format
         --first-last-layers-bf16 --num-layers-at-start-in-bf16 --num-layers-at-end-in-bf16 --tp-link-format
         --pp-link-format --fp4-format --fp4-recipe --fp4-scaling --fp4-occ-alpha --no-fp4-occ --no-fp4-compensation
+        --moe-dispatch-fwd-dtype --moe-combine-fwd-dtype
         """
     ),
 )
@@ -37,7 +38,7 @@ _RUNNING = (
         --attention-backend --tensor-model-parallel-size --pipeline-model-parallel-size
         --decoder-first-pipeline-num-layers --decoder-last-pipeline-num-layers
         --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split --distributed-backend
-        --distributed-timeout-minutes
+        --distributed-timeout-minutes --expert-model-parallel-size --expert-tensor-parallel-size
         """
     ),
 )
@@ -58,6 +59,15 @@ NO_TRAINING = MappingProxyType({"micro_batch_size": 1, "train_iters": 1, "lr": 1
 BF16 = PrecisionConfig(dtype="bf16")
 
 
+def _route_every_token(args: Arguments) -> None:
+    """A capacity would make a token's output depend on the rest of its batch, and on the tokens after it."""
+    if args["moe_expert_capacity_factor"] is not None:
+        args.notices.append(f"No token is dropped here: {args.show('moe_expert_capacity_factor')} applies to training.")
+    args.take({"moe_expert_capacity_factor": None, "moe_router_force_load_balancing": False})
+    if args["add_bias_linear"] is not False:  # experts with biases cannot be divided
+        args.take({"expert_tensor_parallel_size": 1})
+
+
 def resolve_inference(args: Arguments, world_size: int) -> RunConfig:
     if not args.require("load"):
         args.raise_errors()
@@ -72,6 +82,8 @@ def resolve_inference(args: Arguments, world_size: int) -> RunConfig:
             args.raise_errors()
         if args["seq_length"] is None and args["max_position_embeddings"] is not None:
             args.take({"seq_length": args["max_position_embeddings"]})
+    if args["num_experts"]:
+        _route_every_token(args)
     config = resolve(args, world_size)
     if saved is None or any(flag.key in args.given for flag in _PRECISION):
         return with_saved_embeddings(config)

@@ -1,4 +1,4 @@
-"""A checkpoint's model with no training state, on any tensor, pipeline and data parallelism."""
+"""A checkpoint's model with no training state, on any tensor, pipeline, expert and data parallelism."""
 
 from __future__ import annotations
 
@@ -59,7 +59,10 @@ def check_fit(checkpoint: Checkpoint, outline: Outline, topology: Topology) -> d
 
 
 class SavedModel:
-    """Weights are stored and multiplied as in training. Every rank of a replica must make the same calls."""
+    """Weights are stored and multiplied as in training. Every rank of a replica must make the same calls.
+
+    Where replicas share experts, all of them must call `hidden` equally often.
+    """
 
     def __init__(self, checkpoint: Checkpoint, config: RunConfig, tokenizer: Tokenizer, topology: Topology) -> None:
         self.config, self.tokenizer, self.topology = config, tokenizer, topology

@@ -38,7 +38,8 @@ def score(model: SavedModel, requests: Sequence[tuple[Ids, Ids]], batch_tokens: 
             readers.setdefault((*context, *continuation)[-window - 1 : -1], []).append(index)
 
     totals = torch.zeros(len(requests), 2, dtype=torch.float64)  # log-likelihood, and tokens that were not the best
-    own = list(_batches(sorted(readers, key=len, reverse=True), batch_tokens))[topology.dp_rank :: topology.dp_size]
+    every = list(_batches(sorted(readers, key=len, reverse=True), batch_tokens))
+    own = every[topology.dp_rank :: topology.dp_size]
     for inputs in tqdm(own, unit="batch", leave=False, disable=None if topology.rank == 0 else True):
         padding = (model.tokenizer.eod,) * len(inputs[0])
         hidden = model.hidden(torch.tensor([row + padding[len(row) :] for row in inputs]))
@@ -54,6 +55,8 @@ def score(model: SavedModel, requests: Sequence[tuple[Ids, Ids]], batch_tokens: 
         figures = _judge(model, hidden[rows, positions], targets.to(hidden.device))
         if topology.tp_rank == 0:
             totals.index_add_(0, owners, figures.cpu().double())
+    if topology.expert_link is not None and len(own) * topology.dp_size < len(every):
+        model.hidden(torch.tensor([[model.tokenizer.eod]]))  # other replicas' last batches need this one's experts
     dist.all_reduce(totals, group=topology.control)
     if totals.isnan().any():
         raise UserError(f"the model's logits are not finite in this precision ({model.describe()})")

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from fp8.recipe import Recipe
 from megatron.fp8lm.metrics.health_figures import HealthWarnings, origin_text
 from megatron.fp8lm.metrics.reports import (
+    EXPERT_LOSSES,
     GpuMemory,
     Origin,
     PauseReport,
@@ -30,10 +31,12 @@ def step_line(report: StepReport, train_iters: int, log_throughput: bool, now: d
     ]
     if log_throughput and report.tflops_per_gpu is not None:
         fields.append(f"throughput per GPU (TFLOP/s/GPU): {report.tflops_per_gpu:.1f}")
+    experts = report.expert_figures
     fields += [
         f"learning rate: {report.learning_rate:.6E}",
         f"global batch size: {report.global_batch_size:5d}",
         f"lm loss: {report.lm_loss:.6E}",
+        *(f"{name}: {experts[name]:.6E}" for name in EXPERT_LOSSES if name in experts),
         f"loss scale: {report.loss_scale:.1f}",
         f"grad norm: {report.grad_norm:.3f}",
         *([] if report.params_norm is None else [f"params norm: {report.params_norm:.3f}"]),
@@ -46,6 +49,10 @@ def step_line(report: StepReport, train_iters: int, log_throughput: bool, now: d
     fields += [f"stale {name.replace('_', ' ')}: {count}" for name, count in report.stale_scales.items()]
     if report.max_attention_logit is not None:
         fields.append(f"max attention logit: {report.max_attention_logit:.3f}")
+    if experts:
+        fields += [f"expert imbalance: {experts['expert_imbalance']:.3f}", f"idle experts: {experts['idle_experts']}"]
+    if "dropped_share" in experts:
+        fields.append(f"dropped share: {experts['dropped_share']:.2%}")
     if log_throughput:
         fields += [f"share of dense {kind.upper()} peak: {part:.1%}" for kind, part in report.utilisation.items()]
     return f" [{now:%Y-%m-%d %H:%M:%S.%f}]" + "".join(f" {text} |" for text in fields)

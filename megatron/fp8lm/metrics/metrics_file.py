@@ -42,6 +42,7 @@ class MetricsFile:
             "by_layer": {key: {n: _rounded(v) for n, v in layers.items()} for key, layers in report.by_layer.items()},
             "timers": {name: _timing(timing) for name, timing in report.timers.items()},
             "stragglers": report.stragglers and asdict(report.stragglers),
+            "expert_load": report.experts and dict(report.experts.load),
         }
         measured = {"params_norm": report.params_norm, "max_attention_logit": report.max_attention_logit}
         self._write(
@@ -58,6 +59,7 @@ class MetricsFile:
             consumed_samples=report.consumed_samples,
             skipped=report.skipped_iterations,
             **report.stale_scales,
+            **report.expert_figures,
             **{key: value for key, value in measured.items() if value is not None},
             **{key: value for key, value in occasional.items() if value},
         )

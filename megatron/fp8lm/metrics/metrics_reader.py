@@ -14,12 +14,12 @@ from typing import Any
 from megatron.fp8lm.data.json_values import TooDeep, parse_json
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.metrics.metrics_file import FORMAT_VERSION
-from megatron.fp8lm.metrics.reports import FIGURES, PAUSES
+from megatron.fp8lm.metrics.reports import EXPERT_FIGURES, FIGURES, PAUSES
 
 _NUMBERS = (
     *("lm_loss", "valid_loss", "test_loss", "grad_norm", "learning_rate", "step_ms", "tokens_per_s"),
     *("tflops_per_gpu", "peak_memory_bytes", "wire_bytes", "consumed_samples", "skipped"),
-    *("params_norm", "max_attention_logit", *PAUSES.values()),
+    *("params_norm", "max_attention_logit", *PAUSES.values(), *EXPERT_FIGURES),
 )
 _RECORD_START = '{"iteration"'
 MAX_LINE_CHARACTERS = 1 << 24  # the longest that a run writes, with health figures, take about 1.3 kB a layer
@@ -41,6 +41,12 @@ class LayerValues:
     values: array[float]
 
 
+@dataclass(frozen=True)
+class ExpertLoad:
+    iteration: int
+    layers: dict[str, array[float]]  # each expert's tokens
+
+
 @dataclass
 class Metrics:
     """Records by rising iteration, with NaN for null.
@@ -55,11 +61,16 @@ class Metrics:
     restarts: list[int] = field(default_factory=list)  # the iterations that the file went back to
     damaged_lines: list[int] = field(default_factory=list)
     pauses: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {key: [] for key in PAUSES.values()})
+    expert_load: ExpertLoad | None = None  # the last alone, as each is large
 
     def add(self, record: dict[str, Any]) -> None:
         iteration = record["iteration"]
         kinds = {"lm_loss": self.steps, "valid_loss": self.validations, "test_loss": self.tests, **self.pauses}
         went_back = False
+        if self.expert_load and record.keys() & {"lm_loss", "left_out"} and iteration <= self.expert_load.iteration:
+            self.expert_load = None
+        if load := record.pop("expert_load", None):
+            self.expert_load = ExpertLoad(iteration, load)
         for key, records in kinds.items():
             # A step comes before the validation of its iteration, so repeating it abandons that too.
             first_dropped = iteration if record.keys() & {key, "lm_loss", "left_out"} else iteration + 1
@@ -168,12 +179,21 @@ def _measurements(record: dict[str, Any], known_places: dict[Any, Any]) -> dict[
         found["by_layer"][key] = LayerValues(known_places.setdefault(names, names), values)
     for name, timing in _mapping(record.get("timers", {}), "timers").items():
         found["timers"][sys.intern(name)] = _number(_mapping(timing, name).get("max_ms"), name)
+    if "expert_load" in record:
+        found["expert_load"] = _expert_load(_mapping(record["expert_load"], "expert_load"))
     if "stragglers" in record:
         ranks = _list(_mapping(record["stragglers"], "stragglers").get("slowest"), "slowest")
         slowest = _mapping(next(iter(ranks), None), "the slowest rank")
         found["stragglers"] = {key: _number(slowest.get(key), key) for key in ("rank", "compute_ms", "ratio")}
         found["stragglers"]["host"] = str(slowest.get("host", ""))
     return found
+
+
+def _expert_load(layers: dict[str, Any]) -> dict[str, array[float]]:
+    load = {name: array("d", (_number(count, name) for count in _list(row, name))) for name, row in layers.items()}
+    if len({len(row) for row in load.values()}) > 1:
+        raise ValueError("the layers of expert_load differ in their number of experts")
+    return load
 
 
 def _survey(health: dict[str, Any], known_places: dict[Any, Any]) -> Survey:

@@ -10,6 +10,8 @@ from types import MappingProxyType
 TENSORS = ("input", "weight", "output_grad", "weight_grad")
 LINKS = ("gradients", "weights", "tensor", "sequence", "pipeline", "context", "experts")
 FIGURES = ("snr_db", "underflow", "saturation")
+EXPERT_LOSSES = ("load_balancing_loss", "seq_load_balancing_loss", "global_load_balancing_loss", "z_loss")  # Megatron's
+EXPERT_FIGURES = (*EXPERT_LOSSES, "expert_imbalance", "idle_experts", "dropped_share")
 PAUSES = MappingProxyType({"save-checkpoint": "save_ms", "evaluate": "evaluate_ms"})  # keys in the metrics file
 
 
@@ -28,6 +30,14 @@ class Health:
 
     layers: Mapping[str, Mapping[str, Figures]]  # by module, in forward order, and then by one of TENSORS
     links: Mapping[str, Figures]
+
+
+@dataclass(frozen=True)
+class ExpertFigures:
+    """How one step's tokens, of all ranks, spread over the experts."""
+
+    figures: Mapping[str, float]  # those of EXPERT_FIGURES that the run has
+    load: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by layer, each expert's tokens; not in every step
 
 
 @dataclass(frozen=True)
@@ -100,16 +110,21 @@ class StepReport:
     stale_scales: Mapping[str, int] = field(default_factory=dict)
     # "lm_loss" and "grad_norm" of each step up to `iteration`, NaN for one that was not run.
     by_step: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    # "grad_norm", "params_norm" and "max_attention_logit" of the last step, each by layer, if they were measured.
+    # Of the last step, if they were measured: "grad_norm", "params_norm", "max_attention_logit" and experts' figures.
     by_layer: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     params_norm: float | None = None  # with --log-params-norm
     max_attention_logit: float | None = None
     timers: Mapping[str, Timing] = field(default_factory=dict)
     stragglers: Stragglers | None = None
+    experts: ExpertFigures | None = None  # of the last step alone
 
     @property
     def wire_bytes(self) -> int:
         return sum(self.wire_bytes_by_link.values())
+
+    @property
+    def expert_figures(self) -> Mapping[str, float]:
+        return {} if self.experts is None else self.experts.figures
 
 
 @dataclass(frozen=True)

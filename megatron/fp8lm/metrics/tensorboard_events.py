@@ -12,7 +12,7 @@ from pathlib import Path
 
 from megatron.fp8lm.config.schema import LoggingConfig
 from megatron.fp8lm.metrics import health_figures
-from megatron.fp8lm.metrics.reports import PauseReport, StepReport, Timing, ValidationReport
+from megatron.fp8lm.metrics.reports import EXPERT_LOSSES, PauseReport, StepReport, Timing, ValidationReport
 
 
 def training_scalars(report: StepReport) -> dict[str, float]:
@@ -44,6 +44,8 @@ def system_scalars(report: StepReport, options: LoggingConfig) -> dict[str, floa
         values["throughput"] = report.tflops_per_gpu
     if report.max_attention_logit is not None:
         values["max_attention_logit"] = report.max_attention_logit
+    for name, value in report.expert_figures.items():
+        values[name if name in EXPERT_LOSSES else name.replace("_", "-")] = value
     for figure, layers in report.by_layer.items():
         values.update({f"{figure.replace('_', '-')}-by-layer/{layer}": value for layer, value in layers.items()})
     if report.stragglers is not None:

@@ -91,11 +91,17 @@ class Layer(nn.Module, BaseTransformerLayer):
         before, after = halves_of(self)
         return before, Half(obstacle="experts") if isinstance(self.mlp, MixtureOfExperts) else after
 
+    @functools.cached_property
+    def _mixtures(self) -> list[MixtureOfExperts]:
+        return [module for module in self.modules() if isinstance(module, MixtureOfExperts)]
+
     def forward(
         self, hidden_states: torch.Tensor, packed_seq_params: Packing | None = None, **unused: Any
     ) -> tuple[torch.Tensor, None]:
         """The block also passes a mask and rotary tables, which are always None, and expects a context back."""
         x, packing = hidden_states, packed_seq_params
+        for mixture in self._mixtures:  # told here, so that a subclass's `plain` need not pass it on
+            mixture.padding = None if packing is None else packing.padding
         first, second = self.halves
         before, after = first.parameters(), second.parameters()
         if before is None and after is None:

@@ -17,13 +17,14 @@ from fp8._torch_private import unset_fake_temporarily
 class Packing:
     """The documents of a micro-batch, row after row. The host has their lengths, so it never waits for the device.
 
-    Under context parallelism `positions` has this rank's tokens, while `lengths` and `bounds` cover whole rows.
+    Under context parallelism `positions` and `padding` have this rank's tokens; the rest covers whole rows.
     """
 
     positions: torch.Tensor  # [sequence, batch], for a learned position embedding
     lengths: tuple[int, ...]
     bounds: torch.Tensor  # int32, where each document starts, and where the last one ends: FlashAttention's cu_seqlens
     masked: bool = True  # false if attention runs across the documents, and only `positions` counts
+    padding: torch.Tensor | None = None  # [sequence, batch], true for tokens that only fill a row, which experts skip
 
     @staticmethod
     def of(positions: torch.Tensor, device: torch.device) -> Packing:

@@ -83,5 +83,6 @@ class Rows:
                 range(len(ids) - 1),
             )
         positions[start:] = range(self._length - start)  # the padding is an example of its own
-        fields = {"tokens": tokens, "labels": labels, "loss_mask": mask, "positions": positions}
+        padding = np.arange(self._length) >= start
+        fields = {"tokens": tokens, "labels": labels, "loss_mask": mask, "positions": positions, "padding": padding}
         return {name: torch.from_numpy(values) for name, values in fields.items()}

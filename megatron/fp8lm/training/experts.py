@@ -6,7 +6,9 @@ import torch
 
 from fp8.optimizer.clipping import Gradients
 from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.metrics.reports import EXPERT_LOSSES, ExpertFigures
 from megatron.fp8lm.model.build import Model
+from megatron.fp8lm.model.experts.balance import LOSSES
 from megatron.fp8lm.model.experts.routed import Experts
 from megatron.fp8lm.model.experts.router import Router
 from megatron.fp8lm.parallel.topology import Topology
@@ -41,11 +43,37 @@ class ExpertUpkeep:
     def finish(self, applied: torch.Tensor) -> None:
         """Collective. `balance.load` becomes the whole job's, and moves the biases unless the step was skipped."""
         if self._topology.tp_rank and not self._config.parallel.sequence_parallel:  # the first rank has these tokens
-            self.balance.load.zero_()
-            self.balance.losses.zero_()
+            self.balance.clear()
         self._topology.sum_over_job(self.balance.load)
         if self._biases:
             self.balance.move_biases(self._biases, applied)
+
+    def report(self, *, with_load: bool) -> tuple[ExpertFigures, dict[str, dict[str, float]]]:
+        """Collective. The last step's figures for the whole model, and those by layer."""
+        balance, model = self.balance, self._config.model
+        sums = torch.cat([balance.tokens[:, None], balance.losses], 1).double()
+        self._topology.sum_over_job(sums)
+        sums[:, 1 + LOSSES.index("global_aux_loss")] *= self._topology.dp_size  # each replica has a part of it
+        layers = [layer for layer in range(model.num_layers) if model.has_experts(layer + 1)]
+        names = [f"decoder.layers.{layer}" for layer in layers]
+        load, sums = balance.load.cpu()[layers], sums.cpu()[layers]
+        tokens = sums[:, 0]
+        each = {"expert_imbalance": load.amax(1) / load.double().mean(1)}
+        for column, (loss, logged) in enumerate(zip(LOSSES, EXPERT_LOSSES, strict=True), 1):
+            if loss in balance.coefficients:
+                each[logged] = sums[:, column] / tokens
+        figures = {figure: float(values.mean()) for figure, values in each.items()}
+        figures["idle_experts"] = int((load == 0).sum())
+        if model.moe_expert_capacity_factor is not None:
+            figures["dropped_share"] = float(1 - load.sum() / (tokens.sum() * model.moe_router_topk))
+        every_layer = self._config.logging.moe_per_layer_logging
+        by_layer = {
+            figure: dict(zip(names, values.tolist(), strict=True))
+            for figure, values in each.items()
+            if every_layer or figure == "expert_imbalance"
+        }
+        counts = dict(zip(names, load.tolist(), strict=True)) if with_load or every_layer else {}
+        return ExpertFigures(figures, counts), by_layer
 
 
 def describe_experts(config: RunConfig, model: Model) -> str:

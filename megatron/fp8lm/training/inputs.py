@@ -50,6 +50,9 @@ def prepare(batch: Batch, config: RunConfig, eod: int, device: torch.device, sha
     """Every context-parallel rank reads the whole batch, so none needs another to tell it of documents or counts."""
     tokens, labels, mask = (x.to(device, non_blocking=True) for x in (batch.tokens, batch.labels, batch.loss_mask))
     packing = _packing(batch, config, eod, device)
+    if packing is not None and batch.padding is not None and config.model.num_experts is not None:
+        padding = batch.padding.to(device, non_blocking=True).t()
+        packing = replace(packing, padding=padding if shard is None else shard.take(padding))
     if shard is None:
         return Inputs(tokens, labels, mask, packing, mask)
     if packing is not None:

@@ -150,6 +150,11 @@ class Interval:
         tflops = flops / config.parallel.world_size / 1e12
         numbered = enumerate(results, trainer.iteration - len(results) + 1)
         by_step, by_layer = self._by_step(), self._by_layer()
+        experts = None
+        if trainer.experts is not None:
+            occasion = results[-1].health is not None or trainer.iteration == trainer.last_iteration
+            experts, of_layers = trainer.experts.report(with_load=occasion)
+            by_layer.update(of_layers)
         timers, stragglers = trainer.timers.report(len(results))
         logits = by_layer.get("max_attention_logit")
         self._restart()
@@ -179,4 +184,5 @@ class Interval:
             max_attention_logit=max(logits.values()) if logits else None,
             timers=timers,
             stragglers=stragglers,
+            experts=experts,
         )

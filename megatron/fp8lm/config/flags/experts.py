@@ -38,6 +38,7 @@ EXPERTS = (
     Flag("--moe-expert-capacity-factor", POSITIVE, "drop an expert's tokens beyond so many times its share"),
     Flag("--moe-token-drop-policy", field_choice(ModelConfig, "moe_token_drop_policy"), "(probs)"),
     Flag("--moe-layer-recompute", None, "run each mixture again in the backward pass"),
+    Flag("--moe-per-layer-logging", None, "record each layer's losses and each expert's load in every logged step"),
     Flag("--expert-model-parallel-size", SIZE, "ranks among which a layer's experts are dealt (1)"),
     Flag("--expert-tensor-parallel-size", SIZE, "ranks that divide each expert (--tensor-model-parallel-size)"),
     Flag("--moe-dispatch-fwd-dtype", _TRANSFER, "tokens on their way to the experts"),

@@ -87,7 +87,7 @@ HINTS = (
         --moe-megakernel-backend-config= --moe-paged-stash --moe-paged-stash-buffer-size-factor-cpu=
         --moe-paged-stash-buffer-size-factor-cuda= --moe-paged-stash-page-size= --moe-shared-expert-overlap
         --overlap-moe-expert-parallel-comm --overlap-dispatch-backward-with-experts-wgrad
-        --ep-overlap-early-attn-memory-release --moe-virtual-expert-load-balance --moe-per-layer-logging
+        --ep-overlap-early-attn-memory-release --moe-virtual-expert-load-balance
         --expert-data-parallel-sharding-strategy= --expert-num-distributed-optimizer-instances=
         --expert-outer-dp-sharding-strategy= --gtp-expert-remat-nccl-ub=... --moe-upcycling-granularity=
         --moe-router-qb-num-bins= --moe-router-quantile-balancing-ema= --moe-router-quantile-balancing-estimation-scope=

@@ -65,6 +65,7 @@ function layerText(level, { low, high, levels }) {
 for (const image of document.querySelectorAll(".cells img")) {
   const rows = JSON.parse(image.closest("figure").dataset.rows);
   const columns = JSON.parse(image.closest("[data-columns]").dataset.columns);
+  const { axis = "iteration" } = image.closest("figure").dataset;
   const cells = atob(image.dataset.cells);
   const index = (share, list) => Math.max(0, Math.min(list.length - 1, Math.floor(share * list.length)));
   follow(image, (event) => {
@@ -72,6 +73,6 @@ for (const image of document.querySelectorAll(".cells img")) {
     const column = index(event.offsetX / image.width, columns);
     const level = cells.charCodeAt(row * columns.length + column);
     const text = image.dataset.low ? layerText(level, image.dataset) : cellText(level, image.className);
-    return [[`${rows[row]}, iteration ${columns[column]}`], [text]];
+    return [[`${rows[row]}, ${axis} ${columns[column]}`], [text]];
   });
 }

@@ -13,6 +13,16 @@ import numpy as np
 from megatron.fp8lm.metrics.html import chart, health_map, layer_map, spikes, summary, units
 from megatron.fp8lm.metrics.html.runs import Curve, Run, training_gap, validation_gap
 
+_EXPERT_CHARTS = (  # the key in the metrics file, the title, the unit, and whether the axis starts at zero
+    ("expert_imbalance", "Busiest expert over the mean", "", False),
+    ("idle_experts", "Experts with no token", "", True),
+    ("dropped_share", "Choices dropped", "%", True),
+    ("load_balancing_loss", "Load-balancing loss", "", False),
+    ("seq_load_balancing_loss", "Load-balancing loss by sequence", "", False),
+    ("global_load_balancing_loss", "Load-balancing loss of the global batch", "", False),
+    ("z_loss", "The routers' z-loss", "", True),
+)
+
 
 def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
     ends = [x[-1] for run in runs for x, _ in (run.logged("lm_loss"), run.validation()) if len(x)]
@@ -49,6 +59,10 @@ def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
             chart.draw("Learning rate", "", logged("learning_rate"), end, with_zero=True),
             chart.draw("Weight norm", "", measured("params_norm"), end),
             chart.draw("Largest attention logit", "", measured("max_attention_logit"), end, with_zero=True),
+        ],
+        "Experts": [
+            chart.draw(title, unit, logged(key, 0.01 if unit == "%" else 1), end, with_zero=with_zero)
+            for key, title, unit, with_zero in _EXPERT_CHARTS
         ],
         "Throughput and memory": [
             chart.draw("Throughput", "tokens/s", logged("tokens_per_s"), end, with_zero=True),

@@ -38,7 +38,7 @@ class SharedExperts(MLP):
 
 
 class MixtureOfExperts(nn.Module):
-    """`layer_number` counts from 1 in the whole model."""
+    """`layer_number` counts from 1 in the whole model. Its layer sets `padding` to the `Packing`'s before a pass."""
 
     def __init__(self, context: Context, layer_number: int, fp8: bool) -> None:
         super().__init__()
@@ -47,14 +47,18 @@ class MixtureOfExperts(nn.Module):
         self.experts = Experts(context, fp8=fp8)
         shared = context.model.moe_shared_expert_intermediate_size is not None
         self.shared_experts = SharedExperts(context, fp8=fp8) if shared else None
+        self.padding: torch.Tensor | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.context.recompute_experts and torch.is_grad_enabled():
-            return checkpoint(self._mix, x, use_reentrant=True)
-        return self._mix(x)
+        context, padding = self.context, self.padding
+        if padding is not None and context.sequence_parallel:
+            padding = padding.chunk(context.tp_size)[context.channel.link.rank]
+        if context.recompute_experts and torch.is_grad_enabled():
+            return checkpoint(self._mix, x, padding, use_reentrant=True)
+        return self._mix(x, padding)
 
-    def _mix(self, x: torch.Tensor) -> torch.Tensor:
-        y = self._routed(x.flatten(0, 1), *self.router(x)).view(x.shape)
+    def _mix(self, x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
+        y = self._routed(x.flatten(0, 1), *self.router(x, padding)).view(x.shape)
         return y if self.shared_experts is None else y + self.shared_experts(x)
 
     def _routed(self, tokens: torch.Tensor, choices: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:

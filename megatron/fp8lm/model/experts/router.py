@@ -35,16 +35,15 @@ class _Balanced(torch.autograd.Function):
     """Passes the gates on. Its backward pass counts the choices and adds the auxiliary losses' gradient."""
 
     @staticmethod
-    def forward(
-        ctx: Any, gates: torch.Tensor, logits: torch.Tensor, choices: torch.Tensor, balance: Balance, layer: int
-    ) -> torch.Tensor:
-        ctx.save_for_backward(logits, choices)
+    def forward(ctx: Any, gates: torch.Tensor, balance: Balance, layer: int, *observed: Any) -> torch.Tensor:
+        """`observed` is the logits, the choices and the padding."""
+        ctx.save_for_backward(*observed)
         ctx.balance, ctx.layer = balance, layer
         return gates
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return grad, ctx.balance.observe(ctx.layer, *ctx.saved_tensors), None, None, None
+        return grad, None, None, ctx.balance.observe(ctx.layer, *ctx.saved_tensors), None, None
 
 
 class Router(nn.Module):
@@ -63,15 +62,20 @@ class Router(nn.Module):
         if model.moe_router_enable_expert_bias:
             self.expert_bias = Declared(vector, summed_over="none", trained=False)
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """For x of [sequence, batch, hidden]: the choices and their FP32 gates, each [tokens, k]. -1 is dropped."""
+    def forward(self, x: torch.Tensor, padding: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """For x of [sequence, batch, hidden]: the choices and their FP32 gates, each [tokens, k].
+
+        A choice of -1 is dropped, as are all those of the tokens where `padding`, [sequence, batch], is true.
+        """
         logits = self.logits(x.flatten(0, 1))
         choices, gates = self.choose(logits)
+        if padding is not None:
+            choices, gates = choices.masked_fill(padding.reshape(-1, 1), -1), gates * ~padding.reshape(-1, 1)
         if self.context.model.moe_expert_capacity_factor is not None:
             choices, gates = self._within_capacity(choices, gates, logits.shape[1])
-        if self.training and self.context.balance is not None:
+        if self.training and (balance := self.context.balance) is not None:
             by_sequence = logits.unflatten(0, x.shape[:2])
-            gates = _Balanced.apply(gates, by_sequence, choices, self.context.balance, self.layer_number - 1)
+            gates = _Balanced.apply(gates, balance, self.layer_number - 1, by_sequence, choices, padding)
         return choices, gates
 
     def logits(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -111,9 +115,10 @@ class Router(nn.Module):
     def _within_capacity(
         self, choices: torch.Tensor, gates: torch.Tensor, experts: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The capacity is a share of this rank's tokens."""
+        """The capacity is a share of this rank's tokens. Padding adds to it, and takes none of it."""
         model = self.context.model
-        every = gates.new_zeros(len(gates), experts).scatter_(1, choices, gates.detach())
+        columns = choices.clamp_min(0)  # padding has gates of zero, and no marks
+        every = gates.new_zeros(len(gates), experts).scatter_(1, columns, gates.detach())
         rule = model.moe_router_topk, model.moe_expert_capacity_factor, model.moe_token_drop_policy
-        kept = apply_router_token_dropping(every, marked(choices, experts), *rule)[1].gather(1, choices)
+        kept = apply_router_token_dropping(every, marked(choices, experts), *rule)[1].gather(1, columns)
         return choices.masked_fill(~kept, -1), gates * kept
