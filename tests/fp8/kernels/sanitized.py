@@ -6,7 +6,7 @@ import torch
 
 from fp8 import kernels
 from fp8.kernels import backends, reference
-from tests.fp8.kernels import builds, cross_entropy_cases, fp4_cases, producer_cases, specialised_cases
+from tests.fp8.kernels import builds, cross_entropy_cases, fp4_cases, producer_cases, routing_cases, specialised_cases
 from tests.fp8.kernels.cases import GROUPS, Arena, assert_same
 
 
@@ -28,6 +28,7 @@ def main(path):
         kernels.row_squares_many(sources, arena.floats(*[0.0] * 27))
         fp4_cases.check_all("cpu")
         cross_entropy_cases.check_all("cpu")
+        routing_cases.check_all("cpu")
         for name, group in producer_cases.GROUPS.items():
             for produced in group[:: -1 if name == "usual" and backend is cuda else -2]:
                 produced.check("cpu")

@@ -17,16 +17,8 @@ KERNELS = {
     for source in toolchain.SOURCES.glob("cuda/**/*.cu*")
     for name in re.findall(r"__global__ void __launch_bounds__\(.*?\)\s+(\w+)\(", source.read_text())
 }
-WRITE_NO_FP8 = {
-    "row_squares",
-    "transpose_bytes",
-    "rotate",
-    "rotate_any",
-    "fp4_pack",
-    "fp4_estimate",
-    "cross_entropy",
-    "head_norm_backward",
-}
+WRITE_NO_FP8 = {"row_squares", "transpose_bytes", "rotate", "rotate_any", "fp4_pack", "fp4_estimate", "cross_entropy"}
+WRITE_NO_FP8 |= {"head_norm_backward", "permute", "gate_backward"}
 APPROXIMATE = {"produce", "produce_any", "produce_patches", "fp4_estimate", "cross_entropy"}  # exponentials, powers
 # The length of each specialised kernel's sm_90 code, all branches included, about 5% above what nvcc 13.0 makes.
 # A thread has 64 elements in `produce_patches`, 32 in the sums and 16 in the norms, so accumulation has 21 an element.
