@@ -61,11 +61,13 @@ def has_grouped_products(target: Target, scaling: str) -> bool:
     """Whether PyTorch has one GEMM for all experts: in BF16 ("native"), in "mxfp8", or under one scale an operand."""
     major = _capability(target)[0]
     if scaling == "mxfp8":  # its kernel comes from a library that a build may leave out
-        built = isinstance(target, Gpu) or any(
-            name in torch.__config__.show() for name in ("-DUSE_MSLK", "-DUSE_FBGEMM_GENAI")
-        )
-        return major == 10 and built
+        return major == 10 and (isinstance(target, Gpu) or _built_with_mslk())
     return major in (9, 10) if scaling == "native" else major == 9 and scaling != "blockwise"
+
+
+@functools.cache
+def _built_with_mslk() -> bool:
+    return "-DUSE_MSLK" in torch.__config__.show()
 
 
 def _has_toolkit(target: Target, release: tuple[int, int]) -> bool:

@@ -15,7 +15,8 @@ from torch import nn
 
 from fp8 import _torch_private as private
 from fp8 import hardware, selftest
-from fp8.conversion import guards, modules, summary
+from fp8.conversion import experts, guards, modules, summary
+from fp8.conversion.experts import ExpertsForward
 from fp8.conversion.guards import RefusedMerge, RevertingMerge, WrapperGuard, refuse_wrappers
 from fp8.conversion.modules import ApplyAroundWeights, LoadIntoWeights, PlainStateDict, is_managed, stand_in
 from fp8.distributed.link import Link
@@ -65,13 +66,18 @@ def initialize(
     trained = _check_optimizer(optimizer)
     if quantize_frozen and optimizer is None and all(p.requires_grad for p in model.parameters()):
         notices.append("quantize_frozen found no frozen weight: call model.requires_grad_(False) first")
-    kept = _excluded(model, exclude) | guards.adapter_modules(model)
+    kept = _excluded(model, exclude) | guards.adapter_modules(model) | experts.routers(model)
     layers = modules.linear_layers(model)
-    kinds = modules.parameter_kinds(model, list(layers.values()), kept)
+    stacks = experts.expert_layers(model, kept)
+    kinds = modules.parameter_kinds(model, [*layers.values(), *stacks.values()], kept)
+    forwards = _experts_forwards(stacks, recipe, device)
+    notices += dict.fromkeys(notice for forward in forwards.values() for notice in forward.notices())
+    if stacks and recipe.fp4 != "off":
+        notices.append("experts have no FP4 GEMMs: they are multiplied in the model's dtype")
     if optimizer is None and recipe.predicts_scales and any(p.requires_grad for p in model.parameters()):
         notices.append(f"{recipe.scaling} scaling learns at fp8.AdamW's steps: without it, each operand is measured")
     if recipe.product != "native" or recipe.fp4 != "off":
-        notices += summary.notices(model, layers.values(), kept)
+        notices += summary.notices(model, [*layers.values(), *stacks.values()], kept)
     converted = {
         name: (p, _storage(recipe, kinds[id(p)], p.dtype, by_default="embedding_weight" not in overrides))
         for name, p in model.named_parameters()
@@ -83,6 +89,8 @@ def initialize(
         if storage.weight is not None:
             modules.check_swappable(name, parameter)
     selftest.check(recipe, device)
+    if forwards:
+        selftest.check_experts(recipe, device)
     settings = recipe, shard_optimizer, bucket_elements, seed, tuple(exclude), spread_masters
     link = _link(model, trained, data_parallel, settings)
     for notice in notices:
@@ -92,7 +100,9 @@ def initialize(
     clock = Clock(seed)
     replicas = Replicas(link, sharded=shard_optimizer, overlap=overlap)
     builder = _convert_parameters(converted, clock, replicas, spread=spread_masters)
-    gemms = _convert_modules(model, layers, kinds, kept, recipe, device, clock, replicas.rank)
+    gemms = _convert_experts(forwards)
+    kept |= {inner for forward in forwards.values() for inner in forward.module.modules()}  # they save by themselves
+    gemms |= _convert_modules(model, layers, kinds, kept, recipe, device, clock, replicas.rank)
     guards.guard_merging(model, revert)
     if optimizer is None:
         return model, None
@@ -196,7 +206,7 @@ def _adopter(
         slot.assign(values)
         slot.face_users()
         for module in model.modules():
-            if private.own_parameters(module).get("weight") is parameter:
+            if any(own is parameter for own in private.own_parameters(module).values()):
                 _watch_cached_weight(module)
         return slot
 
@@ -265,10 +275,38 @@ def _link(model: nn.Module, trained: set[int], choice: bool | dist.ProcessGroup,
 
 def _watch_cached_weight(layer: nn.Module) -> None:
     forward = modules.stand_in(layer)
-    weight = layer.weight
-    quantises = isinstance(forward, modules.LinearForward) and not isinstance(forward.product, NativeProduct)
-    if quantises and type(weight) is nn.Parameter and slot_of(weight) is not None:
-        weight.__class__ = WatchedParameter
+    if isinstance(forward, ExpertsForward):
+        product, weights = forward.layers[0].product, forward.weights()
+    elif isinstance(forward, modules.LinearForward):
+        product, weights = forward.product, [layer.weight]  # type: ignore[list-item]
+    else:
+        return
+    for weight in () if isinstance(product, NativeProduct) else weights:
+        if type(weight) is nn.Parameter and slot_of(weight) is not None:
+            weight.__class__ = WatchedParameter
+
+
+def _experts_forwards(stacks: dict[str, nn.Module], recipe: Recipe, device: torch.device) -> dict[str, ExpertsForward]:
+    """What will stand in for each stack's `forward`, if the recipe has anything in FP8 for it."""
+    fp8 = recipe.fp4 == "off" and recipe.product != "native"
+    compact = recipe.activations == "e4m3"
+    if not (fp8 or compact or recipe.weight == "e4m3"):
+        return {}
+    return {
+        name: ExpertsForward(stack, [product_for(recipe, device, fp8=fp8) for _ in range(2)], compact=compact)
+        for name, stack in stacks.items()
+    }
+
+
+def _convert_experts(forwards: dict[str, ExpertsForward]) -> dict[str, Product]:
+    """Returns the GEMMs of each stacked weight, by its name."""
+    gemms = {}
+    for name, forward in forwards.items():
+        modules.replace_forward(forward.module, forward)
+        _watch_cached_weight(forward.module)
+        for weight, layer in zip(experts.weight_names(forward.module), forward.layers, strict=True):
+            gemms[f"{name}.{weight}"] = layer.product
+    return gemms
 
 
 def _convert_modules(

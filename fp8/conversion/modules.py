@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from fp8 import _torch_private as private
+from fp8.conversion import experts
+from fp8.conversion.experts import ExpertsForward
 from fp8.formats import E4M3, Block
 from fp8.linear.activations import compact, saving_in_fp8
 from fp8.linear.compiled import CompiledLinear, SavingInFp8, traced_compact
@@ -44,9 +46,13 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def parameter_kinds(model: nn.Module, layers: Collection[nn.Module], kept: Collection[nn.Module]) -> dict[int, Kind]:
-    """The kind of each parameter, by its id. `layers` are the linear layers, and `kept` the modules kept out of FP8."""
+    """The kind of each parameter, by its id. `layers` are linear layers and experts; `kept` stay out of FP8."""
     kinds: dict[int, Kind] = {id(p): "vector" if p.dim() < 2 else "other" for p in model.parameters()}
-    kinds.update({id(layer.weight): "linear" for layer in layers})
+    for layer in layers:
+        if experts.is_experts(layer):
+            kinds.update({id(getattr(layer, name)): "experts" for name in experts.weight_names(layer)})
+        else:
+            kinds[id(layer.weight)] = "linear"
     head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None  # type: ignore[operator]
     heads = set(head.modules()) if isinstance(head, nn.Module) else set()  # PEFT wraps the layer, and may copy it
     for module in model.modules():
@@ -82,15 +88,15 @@ def swap_in_fp8(parameter: nn.Parameter, block: Block) -> torch.Tensor:
     return other.detach()
 
 
-def replace_forward(module: nn.Module, forward: LinearForward | CompactForward) -> None:
+def replace_forward(module: nn.Module, forward: LinearForward | ExpertsForward | CompactForward) -> None:
     """With a method: Dynamo tells other callables apart by identity, so would compile every layer anew."""
     module.forward = forward.__call__
 
 
-def stand_in(module: nn.Module) -> LinearForward | CompactForward | None:
+def stand_in(module: nn.Module) -> LinearForward | ExpertsForward | CompactForward | None:
     """What `replace_forward` gave the module, if anything."""
     forward = getattr(module.forward, "__self__", module.forward)
-    return forward if isinstance(forward, LinearForward | CompactForward) else None
+    return forward if isinstance(forward, LinearForward | ExpertsForward | CompactForward) else None
 
 
 def is_managed(parameter: torch.Tensor | None) -> bool:

@@ -16,6 +16,8 @@ from torch.nn.utils import parametrize
 
 from fp8 import _torch_private as private
 from fp8 import hardware, kernels
+from fp8.conversion import experts
+from fp8.conversion.experts import ExpertsForward
 from fp8.conversion.modules import LinearForward, is_transposed_linear, parameter_kinds, stand_in
 from fp8.formats import INT8
 from fp8.fp4.gemms import Fp4Product
@@ -59,8 +61,10 @@ def _reason(module: nn.Module, parent: nn.Module, parameter: nn.Parameter) -> st
         return "are parametrised"
     if isinstance(module, private.ConvNd):
         return "belong to convolutions"
+    if experts.is_experts(module):
+        return experts.obstacle(module, parent)
     if parameter.dim() > 2:
-        return "are parameters of three or more dimensions, as stacked experts are"
+        return "are parameters of three or more dimensions, other than those of Transformers' experts"
     if not (isinstance(module, nn.Linear) or is_transposed_linear(module)):
         return "belong to no nn.Linear"
     if private.own_parameters(module).get("weight") is not parameter:
@@ -83,7 +87,8 @@ def left_out(model: nn.Module, layers: Collection[nn.Module], kept: Collection[n
         if parameter.dim() < 2 or looked_up or module in kept:
             continue
         found.total += parameter.numel()
-        if kinds[id(parameter)] != "linear" and parameter.numel() and (reason := _reason(module, parent, parameter)):
+        converted = kinds[id(parameter)] in ("linear", "experts")
+        if not converted and parameter.numel() and (reason := _reason(module, parent, parameter)):
             found.reasons[reason][re.sub(r"(?<![^.])\d+(?![^.])", "*", name)] += parameter.numel()
     return found
 
@@ -144,10 +149,13 @@ def describe(model: nn.Module) -> str:
     for module in model.modules():
         if isinstance(forward := stand_in(module), LinearForward):
             products[describe_product(forward.product, device)] += 1
+        elif isinstance(forward, ExpertsForward):
+            route = "in a loop" if forward.why_a_loop(forward.weights()[0].dtype) else "grouped"
+            products[f"experts, {route}: {describe_product(forward.layers[0].product, device)}"] += 1
         elif isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
             products["the model's dtype"] += 1
     lines = [f"GEMMs: {how} ({count} layers)" for how, count in products.items()]
-    layers = [module for module in model.modules() if isinstance(stand_in(module), LinearForward)]
+    layers = [module for module in model.modules() if isinstance(stand_in(module), LinearForward | ExpertsForward)]
     lines += [f"not in FP8: {line}" for line in left_out(model, layers, ()).lines() if layers]
     lines += [f"state: {line}" for line in describe_state(model.parameters()).splitlines()]
     return "\n".join([*lines, f"kernels: {kernels.describe(device)}"])

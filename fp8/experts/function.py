@@ -33,7 +33,6 @@ from fp8.probes import Role
 from fp8.qtensor import QTensor
 from fp8.quantization import as_tensor, quantize
 
-Rows = torch.Tensor | QTensor | FusedCast
 Grads = tuple[torch.Tensor | None, ...]
 
 
@@ -122,7 +121,8 @@ class _Local:
         weight1, weight2, bias1, bias2 = parameters
         compact = steps.compact and training
         tokens = _encoded(arrived, steps.fc1.operand_format("input"))
-        x, _ = steps.fc1.product.inputs(_permuted(tokens, groups), dtype, True, False, training)
+        x: Any = _permuted(tokens, groups)
+        x, _ = steps.fc1.product.inputs(x, dtype, straight=True, transposed=False, record=training)
         hidden = steps.fc1.multiply("input", x, weight1, groups, dtype)
         _observe(steps.fc1, "input", hidden, lambda: _permuted(arrived, groups), x)
         del x
@@ -136,14 +136,16 @@ class _Local:
         else:
             activated = steps.activation(hidden.clone())  # which may work in place
             kept = [quantize(hidden, E4M3) if compact else QTensor(hidden)]
-        x, _ = steps.fc2.product.inputs(activated, dtype, True, False, training)
+        x, _ = steps.fc2.product.inputs(activated, dtype, straight=True, transposed=False, record=training)
         outputs = steps.fc2.multiply("input", x, weight2, groups, dtype)
         _observe(steps.fc2, "input", outputs, lambda: activated, x)
         if bias2 is not None:
             _by_block(outputs, groups).add_(_biases(bias2, groups))
         return outputs, (_encoded(tokens, E4M3) if compact and tokens.data.itemsize > 1 else tokens, kept)
 
-    def _activation(self, kept: Sequence[QTensor]) -> tuple[torch.Tensor, Callable[[torch.Tensor], Rows]]:
+    def _activation(
+        self, kept: Sequence[QTensor]
+    ) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor | FusedCast]]:
         """The activation's values again, and the function from their gradient to that of fc1's output."""
         function = self.steps.activation
         if isinstance(function, str):
@@ -155,8 +157,8 @@ class _Local:
         values = result.detach().to(self.dtype, memory_format=torch.contiguous_format, copy=True)
         return values, lambda grad: torch.autograd.grad(result, hidden, grad)[0]
 
-    def _weight_gradient(self, layer: ExpertLinear, dy_t: Any, x: Rows, weight: torch.Tensor) -> torch.Tensor | None:
-        _, x_t = layer.product.inputs(x, self.dtype, False, True, False)  # type: ignore[arg-type]
+    def _weight_gradient(self, layer: ExpertLinear, dy_t: Any, x: Any, weight: torch.Tensor) -> torch.Tensor | None:
+        _, x_t = layer.product.inputs(x, self.dtype, straight=False, transposed=True, record=False)
         dw = layer.weight_gradient(dy_t, x_t, weight, self.groups)
         return add_to_running_sum(weight, dw) if self.steps.sums_in_place else dw
 
@@ -171,7 +173,7 @@ class _Local:
         row_gates = groups.of_rows(gates)
 
         rows = _permuted(_encoded(arrived, steps.fc2.operand_format("grad")), groups)
-        dy, dy_t = steps.fc2.product.grads(rows, dtype, True, needed[1])  # type: ignore[arg-type]
+        dy, dy_t = steps.fc2.product.grads(rows, dtype, straight=True, transposed=needed[1])
         grad = steps.fc2.multiply("grad", dy, weight2, groups, dtype)
         _observe(steps.fc2, "grad", grad, lambda: _permuted(arrived, groups), dy)
         del rows, dy
@@ -191,7 +193,7 @@ class _Local:
         if bias1 is not None and needed[2]:
             hidden = materialize(hidden)
             grads[2] = _bias_gradient(hidden, bias1, groups)
-        dy, dy_t = steps.fc1.product.grads(hidden, dtype, True, needed[0])
+        dy, dy_t = steps.fc1.product.grads(hidden, dtype, straight=True, transposed=needed[0])
         dx = steps.fc1.multiply("grad", dy, weight1, groups, dtype)
         _observe(steps.fc1, "grad", dx, lambda: hidden, dy)
         hidden = dy = grad = None

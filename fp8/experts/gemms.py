@@ -104,8 +104,8 @@ class ExpertLinear:
         return BLOCK_SIZE if isinstance(product, Fp8Product) and product.recipe.blockwise else ALIGNMENT
 
     def operand_format(self, role: Role) -> Format | None:
-        """The FP8 format of X or of dY, if they are multiplied in one."""
-        if not isinstance(self.product, Fp8Product):
+        """The FP8 format of X or of dY, if all their GEMMs take that."""
+        if not isinstance(self.product, Fp8Product) or not self.product.recipe.fp8_wgrad:
             return None
         return E5M2 if role == "grad" and self.product.recipe.product == "hybrid" else E4M3
 

@@ -72,6 +72,10 @@ class ParameterSpec:
     rule: UpdateRule | None = None  # None for AdamW
 
     @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return slot_shape(self.shape, stacked=self.storage.stacked)
+
+    @property
     def whole_matrix(self) -> bool:
         return self.rule is not None and self.rule.whole_matrix
 
@@ -85,7 +89,7 @@ class OptimizerBuilder:
         self._cuts: dict[ParameterSpec, tuple[int, ...]] = {}
         for index, group in enumerate(self._replicas):
             members = [spec for spec in specs if spec.group == index]
-            matrices = [(*slot_shape(s.shape), has_one_owner(s.storage, whole_matrix=s.whole_matrix)) for s in members]
+            matrices = [(*s.matrix_shape, has_one_owner(s.storage, whole_matrix=s.whole_matrix)) for s in members]
             self._cuts.update(zip(members, place(matrices, group.size), strict=True))
         if stray := [spec for spec in specs if spec not in self._cuts]:
             raise ValueError(f"{stray[0].name} is in group {stray[0].group}, and there are {len(self._replicas)}")

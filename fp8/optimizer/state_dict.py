@@ -18,7 +18,15 @@ from fp8.optimizer.state_view import entry_of
 from fp8.optimizer.step import Optimizer
 from fp8.optimizer.updates import check_group
 from fp8.parameter import masters
-from fp8.parameter.restore import WEIGHT_PARTS, InMemory, Parts, restore_moments, restore_weight, stored_parts
+from fp8.parameter.restore import (
+    WEIGHT_PARTS,
+    InMemory,
+    Parts,
+    restore_moments,
+    restore_weight,
+    stored_parts,
+    values_of,
+)
 from fp8.parameter.state import ParameterState, slot_of
 from fp8.parameter.tensors import Weight
 from fp8.qtensor import QTensor
@@ -73,6 +81,20 @@ def _run(saved: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return saved.get("fp8") or next((group["fp8"] for group in saved["param_groups"] if "fp8" in group), None)
 
 
+def _as_stack(slot: ParameterState, entry: Mapping[str, Any]) -> dict[str, Any] | None:
+    """For the state of converted experts that was saved while they were not, with a row to each: the same in FP32."""
+    if not slot.storage.stacked or slot.sharded or entry.get("rows") != [0, len(slot.parameter)]:
+        return None
+    parts = {name: _part(entry, name) for name in (*WEIGHT_PARTS, *slot.moments) if _has(entry, name)}
+    if slot.rows == len(slot.parameter) or any(part.data.numel() != slot.parameter.numel() for part in parts.values()):
+        return None
+    values = {name: slot.moments.decode(name, part) for name, part in parts.items() if name in slot.moments}
+    values["master"] = values_of(parts)
+    kept = {key: entry[key] for key in ("step", "added") if key in entry}
+    stacked = {name: each.reshape(slot.rows, slot.columns) for name, each in values.items()}
+    return {**kept, **stacked, "rows": [0, slot.rows], "grad_format": slot.grad.wire.format.name}
+
+
 def _check(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[ParameterState, Mapping[str, Any]]:
     """Pair each saved entry with its slot, or raise before anything has been changed."""
     run = _run(saved)
@@ -95,6 +117,8 @@ def _check(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[ParameterStat
             continue
         slot = optimizer.slot_for(parameter)
         entry = {**entry, **entry.get(_shard_key(slot), {})}
+        if run is not None and (experts := _as_stack(slot, entry)) is not None:
+            entry = experts
         rows = range(slot.rows) if run is None else range(*entry.get("rows", (-1, 0)))
         if run is not None and rows != slot.owned:
             raise ValueError(f"the saved state of {slot.name} has another shape, or is another rank's shard")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -22,13 +22,14 @@ from fp8.parameter.moments import AdamMoments, Moments
 from fp8.parameter.moments import holds_root as holds_root
 from fp8.parameter.moments import second_moment as second_moment
 from fp8.parameter.stored import CHANGED_LAYOUT, Stored, plain
-from fp8.qtensor import QTensor
+from fp8.qtensor import QTensor, matrix_shape
 from fp8.quantization import quantize, store
 from fp8.recipe import ONE_BYTE_MICRO_BATCHES, Recipe
 from fp8.wire import Wire
 
 # "other" is any matrix that is not multiplied in FP8: a convolution, or a linear layer kept in the model's dtype.
-Kind = Literal["linear", "embedding", "other", "vector"]
+# "experts" is a 3-D stack of "linear" matrices.
+Kind = Literal["linear", "experts", "embedding", "other", "vector"]
 _CHUNK_ELEMENTS = 1 << 20  # plain PyTorch arithmetic on state goes in pieces, to keep its temporaries small
 
 
@@ -44,10 +45,13 @@ class Storage:
     grad_link: Format
     widen_after: int | None = None
     former_weight: Block | None = None  # of an embedding that is int8 by default: its E4M3 blocks in older saved state
+    stacked: bool = False  # whether the parameter is experts' matrices, [experts, rows, columns]
 
     @staticmethod
     def of(recipe: Recipe, kind: Kind, dtype: torch.dtype) -> Storage:
         """What `recipe` gives a parameter of this kind in a model of this dtype."""
+        if kind == "experts":
+            return replace(Storage.of(recipe, "linear", dtype), stacked=True)
         link = get_format(recipe.grad_link)
         if kind == "vector":
             master = None if dtype == torch.float32 else FP32
@@ -73,8 +77,13 @@ def weight_format(block: Block) -> Format:
     return INT8 if block is Block.TILE else E4M3
 
 
-def slot_shape(shape: Sequence[int]) -> tuple[int, int]:
-    """A parameter as a matrix: a vector is one row, and a kernel of several dimensions one row per output."""
+def slot_shape(shape: Sequence[int], *, stacked: bool = False) -> tuple[int, int]:
+    """A parameter as a matrix: a vector is one row, and a kernel of several dimensions one row per output.
+
+    `stacked` matrices lie one below the other.
+    """
+    if stacked:
+        return matrix_shape(tuple(shape))
     count = torch.Size(shape).numel()
     return (shape[0], count // shape[0]) if len(shape) > 1 and count else (1, count)
 
@@ -118,7 +127,7 @@ class ParameterState:
         self.parameter = parameter
         self.storage = storage
         self.clock = clock
-        self.rows, self.columns = slot_shape(parameter.shape)
+        self.rows, self.columns = slot_shape(parameter.shape, stacked=storage.stacked)
         self.cuts = tuple(cuts or (self.rows,))
         self.share = range(sum(self.cuts[:rank]), sum(self.cuts[: rank + 1]))
         self.sharded = sharded and len(self.cuts) > 1

@@ -16,7 +16,7 @@ from fp8.parameter.main_grad import Gradient as Gradient
 from fp8.parameter.main_grad import add_to_running_sum as add_to_running_sum
 from fp8.parameter.state import slot_of, weight_format
 from fp8.parameter.stored import Stored, plain
-from fp8.qtensor import QTensor
+from fp8.qtensor import QTensor, matrix_shape
 from fp8.quantization import store
 
 aten = torch.ops.aten
@@ -53,15 +53,18 @@ class Unrounded:
 
 
 class Weight(Stored):
-    """A matrix stored once, in one byte. Writes go to its master if it has one, and in a copy to `unrounded`."""
+    """A matrix stored once, in one byte. Writes go to its master if it has one, and in a copy to `unrounded`.
+
+    With a `shape` it stands for a stack of matrices, which are stored one below the other.
+    """
 
     description = "an FP8 weight"
     unrounded: Unrounded | None = None
     loading = False  # while `load_state_dict` runs
     stored: QTensor
 
-    def __new__(cls, stored: QTensor, dtype: torch.dtype) -> Weight:
-        self = private.make_wrapper_subclass(cls, stored.data.shape, dtype=dtype, device=stored.device)
+    def __new__(cls, stored: QTensor, dtype: torch.dtype, shape: Sequence[int] | None = None) -> Weight:
+        self = private.make_wrapper_subclass(cls, shape or stored.data.shape, dtype=dtype, device=stored.device)
         self.stored = stored
         return self
 
@@ -69,7 +72,10 @@ class Weight(Stored):
         kept = self.unrounded
         if kept is not None and kept.values is not None and kept.shown:
             return kept.values.clone()
-        return self.stored.dequantize(self.dtype)
+        return self._shaped(self.stored.dequantize(self.dtype))
+
+    def _shaped(self, matrix: torch.Tensor) -> torch.Tensor:
+        return matrix if self.dim() == 2 else private.unsafe_view(matrix, self.shape)
 
     # A compiler sees through the wrapper to these two tensors.
     stored_data = property(lambda self: self.stored.data)
@@ -79,8 +85,10 @@ class Weight(Stored):
         return ["stored_data", "stored_scale"], (self.stored.block, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, torch.Tensor], kind: tuple[Block, torch.dtype], *_: object) -> Weight:
-        return Weight(QTensor(inner["stored_data"], inner["stored_scale"], kind[0]), kind[1])
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], kind: tuple[Block, torch.dtype], shape: Sequence[int] | None = None, *_: object
+    ) -> Weight:
+        return Weight(QTensor(inner["stored_data"], inner["stored_scale"], kind[0]), kind[1], shape)
 
     def exported(self) -> torch.Tensor:
         """The most precise values that this rank holds whole: the master's, or else the weight's own."""
@@ -92,13 +100,13 @@ class Weight(Stored):
         slot = slot_of(self)
         kept = self.unrounded
         if slot is not None and not slot.sharded:
-            return slot.master_values()
+            return self._shaped(slot.master_values())
         if kept is not None and kept.values is not None:
             return kept.values.to(torch.float32, copy=True)
         values = self.stored.dequantize()
         if slot is not None:
             values[slot.owned.start : slot.owned.stop] = slot.master_values()
-        return values
+        return self._shaped(values)
 
     def check_writable(self, operation: str) -> None:
         if self.unrounded is None and slot_of(self) is None:
@@ -132,7 +140,7 @@ class Weight(Stored):
         store(QTensor.of(values.contiguous()), self.stored)
         if (kept := self.unrounded) is not None:
             exact = values.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-            kept.values = None if torch.equal(exact, self.stored.dequantize(self.dtype)) else exact
+            kept.values = None if torch.equal(exact, self._shaped(self.stored.dequantize(self.dtype))) else exact
             kept.shown = shown
         torch.autograd.graph.increment_version(self)
 
@@ -175,7 +183,7 @@ class Weight(Stored):
 
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in (aten.detach.default, aten.alias.default):
-            alias = Weight(self.stored, self.dtype)
+            alias = Weight(self.stored, self.dtype, self.shape)
             alias.__dict__.update(fp8_slot=slot_of(self), unrounded=self.unrounded, aliases=self.aliases)
             if self.aliases is not None:
                 self.aliases[id(alias)] = alias
@@ -195,7 +203,7 @@ class Weight(Stored):
         data, scale = self.stored.tensors()
         kept = () if self.unrounded is None else (self.unrounded.values, self.unrounded.shown)
         kind = self.stored.block, self.dtype, self.requires_grad
-        return _rebuild_weight, (data.view(torch.uint8), scale, *kind, *kept)
+        return _rebuild_weight, (data.view(torch.uint8).view(self.shape), scale, *kind, *kept)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not isinstance(self, torch.nn.Parameter):
@@ -207,8 +215,8 @@ class Weight(Stored):
 def _rebuild_weight(
     data: torch.Tensor, scale: torch.Tensor, block: Block, dtype: torch.dtype, requires_grad: bool, *unrounded: Any
 ) -> torch.nn.Parameter:
-    stored = QTensor(data.view(weight_format(block).dtype), scale, block)
-    weight: Any = torch.nn.Parameter(Weight(stored, dtype), requires_grad)
+    stored = QTensor(data.flatten(0, -2).view(weight_format(block).dtype), scale, block)
+    weight: Any = torch.nn.Parameter(Weight(stored, dtype, data.shape), requires_grad)
     weight.unrounded = Unrounded(*unrounded)
     weight.track_aliases()
     return weight
@@ -220,4 +228,5 @@ def empty_parameter(
     """An uninitialised parameter: one byte a value in these blocks, or plain."""
     if block is None:
         return torch.nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device=device))
-    return torch.nn.Parameter(Weight(QTensor.empty(shape[0], shape[1], weight_format(block), block, device), dtype))
+    stored = QTensor.empty(*matrix_shape(tuple(shape)), weight_format(block), block, device)
+    return torch.nn.Parameter(Weight(stored, dtype, shape))

@@ -17,11 +17,12 @@ import torch
 from fp8.kernels import backends
 from fp8.recipe import Recipe
 from fp8.selftest.cases import CASES
+from fp8.selftest.expert_cases import check_expert_gemms
 from fp8.selftest.fp4_cases import check_fp4
 from fp8.selftest.harness import check_kernel, check_product, products_of
 from fp8.selftest.library_calls import LIBRARY_CHECKS
 
-__all__ = ["Result", "SelfTestError", "check", "run"]
+__all__ = ["Result", "SelfTestError", "check", "check_experts", "run", "run_experts"]
 
 
 class SelfTestError(RuntimeError):
@@ -75,7 +76,39 @@ def check(recipe: Recipe, device: torch.device) -> None:
 
 @functools.cache
 def _check_once(recipe: Recipe, device: torch.device, backend: backends.Backend) -> None:
-    failed = [result for result in run([recipe], device) if result.failure]
+    _require(run([recipe], device), device, backend)
+
+
+def _expert_gemms(recipe: Recipe) -> Recipe:
+    """The part of a recipe that decides its experts' GEMMs. Predicted scales are multiplied as measured ones are."""
+    if recipe.product == "native" or recipe.fp4 != "off":
+        return Recipe()
+    scaling: Any = recipe.scaling_name if recipe.blockwise else "tensorwise"
+    return Recipe(product=recipe.product, scaling=scaling, fp8_wgrad=recipe.fp8_wgrad)
+
+
+def run_experts(recipes: Iterable[Recipe], device: torch.device) -> list[Result]:
+    """Try the GEMMs of a stack of experts under each of the resolved `recipes`, grouped where the device can."""
+    results = []
+    for recipe in dict.fromkeys(map(_expert_gemms, recipes)):
+        kind = "bf16" if recipe.product == "native" else f"{recipe.product}, {recipe.scaling}"
+        trial = functools.partial(check_expert_gemms, recipe, device)
+        results.append(_attempt(f"experts' GEMMs, {kind}", device, trial))
+    return results
+
+
+def check_experts(recipe: Recipe, device: torch.device) -> None:
+    """What a model with experts needs beyond `check`."""
+    _check_experts_once(_expert_gemms(recipe), device, backends.backend_for(device))
+
+
+@functools.cache
+def _check_experts_once(recipe: Recipe, device: torch.device, backend: backends.Backend) -> None:
+    _require(run_experts([recipe], device), device, backend)
+
+
+def _require(results: Iterable[Result], device: torch.device, backend: backends.Backend) -> None:
+    failed = [result for result in results if result.failure]
     if failed:
         shown = "; ".join(f"{result.name}: {result.failure}" for result in failed[:3])
         more = f"; and {len(failed) - 3} more" if len(failed) > 3 else ""

@@ -13,6 +13,7 @@ from fp8.kernels import AdamState, AdamStep, Noise, reference
 from fp8.kernels.cross_entropy import cross_entropy, reference_cross_entropy
 from fp8.kernels.multi_tensor import adamw_alone
 from fp8.qtensor import QTensor
+from fp8.selftest.expert_cases import EXPERT_CASES
 from fp8.selftest.fp4_cases import FP4_CASES
 from fp8.selftest.harness import Arguments, Case, CaseOperands
 from fp8.selftest.producer_cases import PRODUCER_CASES
@@ -155,4 +156,5 @@ CASES = (
     Case("cross_entropy", cross_entropy, reference_cross_entropy, _cross_entropy, exact=False),
     *PRODUCER_CASES,
     *FP4_CASES,
+    *EXPERT_CASES,
 )

@@ -80,6 +80,7 @@ def examine(device: torch.device) -> dict[str, Any]:
     others = [hardware.resolve(Recipe(product=kind, scaling="tensorwise"), device)[0] for kind in ("e4m3", "hybrid")]
     started = time.perf_counter()
     results = selftest.run([default, *others, Recipe(fp4="dge-occ"), Recipe(fp4="nvfp4")], device)
+    results += selftest.run_experts([Recipe(), default, *others], device)
     return report | {
         "kernels": kernels.describe(device),
         "products": hardware.describe_products(device),

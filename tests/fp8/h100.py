@@ -2,7 +2,8 @@
 
 `scaled_mm` follows `_scaled_mm_cuda_v2_out` and its recipes in ScaledBlas.cpp, and cuBLASLt's alignment rules.
 `check_flash` follows `can_use_flash_attention` in sdp_utils.cpp, and the kernel's 16-byte loads. `check_cudnn`
-follows `can_use_cudnn_attention` there.
+follows `can_use_cudnn_attention` there. The grouped GEMMs follow GroupedBlas.cpp, and the kernels that set up their
+groups, in GroupMMCommon.cuh and in FBGEMM.
 """
 
 import torch
@@ -65,3 +66,52 @@ def check_cudnn(q, k, v, **options):
     check_flash(q, k, v, **options)
     assert q.shape[3] <= 128, "channels, of which more depend on cuDNN's release"
     assert k.shape[2] > 1 and max(q.shape[:2]) < 1 << 16, "sizes"
+
+
+def _check_grouped(a, b, offs):
+    """Returns each group's rows or columns. A group without any would be left unwritten."""
+    assert offs.dtype == torch.int32 and offs.dim() == 1 and len(offs) < 1024 and a.dim() == 2, "offsets"
+    for x in (a, b):
+        assert 1 in x.stride()[-2:] and _aligned(x), "layout"
+        assert all(stride == 1 or stride * x.element_size() % 16 == 0 for stride in x.stride()), "strides"
+    spans = list(map(slice, [0, *offs.tolist()], offs.tolist()))
+    assert all(span.stop > span.start and span.stop % 16 == 0 for span in spans), "groups"
+    assert spans[-1].stop == a.shape[b.dim() == 2], "what lies beyond the last group is left unwritten"
+    return spans
+
+
+def grouped_mm(a, b, *, offs):
+    assert a.dtype == b.dtype == torch.bfloat16, "types"
+    spans = _check_grouped(a, b, offs)
+    if b.dim() == 2:
+        return torch.stack([a[:, span].float() @ b[span].float() for span in spans]).bfloat16()
+    return torch.cat([a[span].float() @ matrix.float() for span, matrix in zip(spans, b, strict=True)]).bfloat16()
+
+
+def _mx_values(data, scales, start):
+    """A row-major matrix times the swizzled scales from byte `start` on."""
+    rows, columns = torch.arange(len(data))[:, None], torch.arange(data.shape[1]) // 32
+    atoms = rows // 128 * -(-data.shape[1] // 128) + columns // 4
+    places = start + atoms * 512 + rows % 32 * 16 + rows % 128 // 32 * 4 + columns % 4
+    return data.float() * 2.0 ** (scales.view(torch.uint8).view(-1)[places].float() - 127)
+
+
+def scaled_grouped_mm(a, b, scale_a, scale_b, offs, out_dtype):
+    """Scales for each row, or Blackwell's MXFP8. Each group finds its own as the kernels' set-up code does."""
+    assert a.dtype == b.dtype == E4M3 and out_dtype == torch.bfloat16 and scale_a.dtype == scale_b.dtype, "types"
+    assert a.stride(1) == 1 and b.stride(-2) == 1 and not (b.shape[-1] % 16 or b.shape[-2] % 16), "row by column"
+    assert scale_a.is_contiguous() and scale_b.is_contiguous(), "scales"
+    mx, m, (k, n) = scale_a.dtype == torch.float8_e8m0fnu, len(a), b.shape[-2:]
+    assert not mx or (a.is_contiguous() and b.mT.is_contiguous()), "MXFP8 takes no strides"
+    results = []
+    for group, span in enumerate(_check_grouped(a, b, offs)):
+        assert not mx or span.start % 128 == 0, "each group's scales are padded to 128"
+        left, right = (a[:, span], b[span].t()) if b.dim() == 2 else (a[span], b[group].t())
+        if mx:
+            starts = (span.start * m, span.start * n) if b.dim() == 2 else (span.start * k, group * n * k)
+            left, right = _mx_values(left, scale_a, starts[0] // 32), _mx_values(right, scale_b, starts[1] // 32)
+        else:
+            left = left.float() * (scale_a.view(len(offs), m)[group] if b.dim() == 2 else scale_a[span])[:, None]
+            right = right.float() * scale_b.view(len(offs), n)[group, :, None]
+        results.append(left @ right.t())
+    return (torch.stack if b.dim() == 2 else torch.cat)(results).bfloat16()

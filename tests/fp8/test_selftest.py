@@ -34,6 +34,12 @@ def test_a_sound_device_passes_with_every_recipe(device):
     assert len(results) == len(CASES) + len(LIBRARY_CHECKS) + gemms
 
 
+def test_a_sound_device_multiplies_experts(device):
+    recipes = [hardware.resolve(r, device)[0] for r in (Recipe(), O2, replace(O2, scaling="guarded"))]
+    results = selftest.run_experts(recipes, device)
+    assert results and not failures(results)
+
+
 def test_it_passes_in_any_mode_of_the_caller_and_draws_no_random_numbers():
     state = torch.get_rng_state()
     torch.set_default_dtype(torch.bfloat16)

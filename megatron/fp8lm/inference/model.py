@@ -67,7 +67,7 @@ class SavedModel:
     def __init__(self, checkpoint: Checkpoint, config: RunConfig, tokenizer: Tokenizer, topology: Topology) -> None:
         self.config, self.tokenizer, self.topology = config, tokenizer, topology
         self.recipe, self.notices = resolve_recipe(config, topology.device)
-        check_devices(self.recipe, topology)
+        check_devices(self.recipe, topology, experts=config.model.num_experts is not None)
         self._outline = outline = declare_model(config, self.recipe, tokenizer.vocab_size, topology)
         check_fit(checkpoint, outline, topology)
         Ranks(topology.control).each(lambda: self._load(checkpoint))

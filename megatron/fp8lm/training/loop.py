@@ -42,7 +42,7 @@ def run(config: RunConfig, tokenizer: Tokenizer, stop: StopConditions, datasets:
         checkpoints = stack.enter_context(Checkpointer(config, topology, tokenizer, reporter.message))
         recipe, _ = resolve_recipe(config, topology.device)
         check_agreement(asdict(recipe), topology.control, "have different GPUs")
-        check_devices(recipe, topology)
+        check_devices(recipe, topology, experts=config.model.num_experts is not None)
         if datasets is None and not config.data.phase_transition_iterations:  # a phase is known only after loading
             datasets = build_datasets(config, tokenizer)
         fingerprint = "" if datasets is None else datasets.fingerprint

@@ -101,10 +101,12 @@ class Profiler(contextlib.ExitStack):
             print(f"{self._trace} cannot be written ({error}). Training goes on without it.", file=sys.stderr)
 
 
-def check_devices(recipe: Recipe, topology: Topology) -> None:
+def check_devices(recipe: Recipe, topology: Topology, *, experts: bool = False) -> None:
     """Collective. If any rank's device fails, all ranks exit, and name the nodes to look at."""
     try:
         selftest.check(recipe, topology.device)
+        if experts:
+            selftest.check_experts(recipe, topology.device)
         failure = None
     except selftest.SelfTestError as error:
         failure = socket.gethostname(), str(error)
