@@ -79,7 +79,9 @@ def test_the_report_drops_a_load_that_a_restart_abandoned_and_refuses_a_ragged_o
 
 def test_flops_count_the_experts_that_a_token_passes():
     mixture = "--num-experts 16 --moe-router-topk 3 --moe-ffn-hidden-size 32 --moe-shared-expert-intermediate-size 64"
-    assert flops_per_token(resolved(mixture).model, 100) == flops_per_token(resolved("--ffn-hidden-size 160").model, 100)
+    assert flops_per_token(resolved(mixture).model, 100) == flops_per_token(
+        resolved("--ffn-hidden-size 160").model, 100
+    )
 
 
 def test_tuning_counts_the_examples_tokens_alone(trained):

@@ -20,7 +20,9 @@ UNEVEN = 5, 14, 0, 0  # the second micro-batch has no token at all
 
 
 def _batches(trainer, lengths):
-    ids = [torch.randint(VOCABULARY, (n + 1,), generator=torch.Generator().manual_seed(i)) for i, n in enumerate(lengths)]
+    ids = [
+        torch.randint(VOCABULARY, (n + 1,), generator=torch.Generator().manual_seed(i)) for i, n in enumerate(lengths)
+    ]
     packed = [[Example(row.numpy(), (row >= 0).numpy())] if len(row) > 1 else [] for row in ids]
     rows = Rows(packed, trainer.config.model.seq_length, len(packed), 1, None)
     size, topology = trainer.config.training.micro_batch_size, trainer.topology
