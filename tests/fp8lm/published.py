@@ -22,6 +22,7 @@ SPECIAL = ["<|endoftext|>", "<|start|>", "<|end|>"]
 VOCABULARY = 256 + len(SPECIAL)
 _SHAPE = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 4, "max_position_embeddings": 96}
 _GATED = {**_SHAPE, "intermediate_size": 96, "num_key_value_heads": 2}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 _LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _MIXED = ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]
 _LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 2.5, "rope_theta": 10000.0}}
@@ -61,6 +62,19 @@ MODELS = {
             "pad_token_id": None,
         },
     ),
+    "mixtral": ("mixtral", {**_GATED, "num_local_experts": 4, "sliding_window": 16}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            **_GATED,
+            **_EXPERTS,
+            "moe_intermediate_size": 32,
+            "head_dim": 32,
+            "norm_topk_prob": True,
+            "mlp_only_layers": [1],
+        },
+    ),
+    "olmoe": ("olmoe", {**_GATED, **_EXPERTS, "pad_token_id": None}),
     "arcee": ("arcee", _GATED),
     "qwen2": ("qwen2", _GATED),
     "gpt_neox": ("gpt_neox", {**_SHAPE, "intermediate_size": 96, "use_parallel_residual": False}),

@@ -13,7 +13,7 @@ from typing import Any
 
 from megatron.fp8lm.config.architecture import as_flag, model_defaults
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.convert import positions
+from megatron.fp8lm.convert import mixtures, positions
 from megatron.fp8lm.convert.settings import Settings
 from megatron.fp8lm.errors import UserError
 
@@ -47,7 +47,9 @@ FAMILIES = MappingProxyType(
         "mistral": Family("MistralForCausalLM", _LLAMA, {"num_key_value_heads": 8}, windows=True),
         "ministral": Family("MinistralForCausalLM", _LLAMA, {"num_key_value_heads": 8}, windows=True),
         "qwen2": Family("Qwen2ForCausalLM", _LLAMA, windows=True),
-        "qwen3": Family("Qwen3ForCausalLM", {**_LLAMA, "qk_layernorm": True}, {"head_dim": 128}, _ATTENTION, True),
+        "qwen3": Family(
+            "Qwen3ForCausalLM", {**_LLAMA, "qk_layernorm": True}, {"head_dim": 128}, _ATTENTION, windows=True
+        ),
         "olmo2": Family(
             "Olmo2ForCausalLM",
             {**_LLAMA, "qk_layernorm": True, "qk_layernorm_across_heads": True, "norm_placement": "post"},
@@ -77,6 +79,25 @@ FAMILIES = MappingProxyType(
         ),
         "arcee": Family(
             "ArceeForCausalLM", {"normalization": "RMSNorm", "squared_relu": True}, {"rms_norm_eps": 1e-5}, _BOTH
+        ),
+        "mixtral": Family(
+            "MixtralForCausalLM",
+            _LLAMA,
+            {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
+            windows=True,
+        ),
+        "qwen3_moe": Family(
+            "Qwen3MoeForCausalLM",
+            {**_LLAMA, "qk_layernorm": True},
+            {"num_key_value_heads": 4},
+            _ATTENTION,
+            windows=True,
+        ),
+        "olmoe": Family(
+            "OlmoeForCausalLM",
+            {**_LLAMA, "qk_layernorm": True, "qk_layernorm_across_heads": True},
+            {"rms_norm_eps": 1e-5},
+            _ATTENTION,
         ),
     }
 )
@@ -126,6 +147,8 @@ def read_config(values: Mapping[str, Any], origin: str) -> tuple[str, ModelConfi
     )
     read = {"gpt2": _read_gpt2, "gpt_neox": _read_neox, "gemma3_text": _read_gemma}.get(kind, _read_llama)
     model = read(config, model)
+    if kind in mixtures.COUNTS:
+        model = mixtures.read_mixture(config, model)
     return kind, replace(model, seq_length=min(model.max_position_embeddings, _SEQUENCE)), config.size("vocab_size")
 
 
@@ -224,6 +247,7 @@ def write_config(model: ModelConfig, vocab_size: int, *, as_llama: bool = False)
     biases = {"attention_bias": model.add_bias_linear or model.add_qkv_bias, "mlp_bias": model.add_bias_linear}
     values |= {key: biases[key] for key in family.biases}
     values |= positions.write_window(model, kind) if family.windows else {}
+    values |= mixtures.write_mixture(model, kind) if kind in mixtures.COUNTS else {}
     if kind != "gemma3_text":
         return values | {"hidden_act": "silu" if model.swiglu else activation}
     return values | {
@@ -240,6 +264,8 @@ def _logit_divisor(model: ModelConfig) -> float:
 
 def _kind_of(model: ModelConfig) -> str:
     """The architecture that comes nearest."""
+    if model.num_experts is not None:
+        return "olmoe" if model.qk_layernorm_across_heads else "qwen3_moe" if model.qk_layernorm else "mixtral"
     if model.geglu:
         return "gemma3_text"
     if not model.swiglu:
@@ -271,6 +297,11 @@ def _check_expressed(kind: str, model: ModelConfig) -> None:
         "window_size": slides and not family.windows,
         "window_rotary_base": slides and not gemma and model.window_rotary_base,
     }
+    if kind in mixtures.COUNTS:
+        lacking |= mixtures.unexpressed(model, kind)
+        lacking["add_qkv_bias"] = model.add_qkv_bias and not family.biases
+        lacking["window_attn_skip_freq"] = slides and not all(positions.sliding_layers(model))
+        lacking["kv_channels"] = kind == "olmoe" and model.kv_channels * model.num_attention_heads != model.hidden_size
     named = [as_flag(key, getattr(model, key)) for key, differs in lacking.items() if differs]
     if model.add_bias_linear and not gpt and "mlp_bias" not in family.biases:
         named.append("biases (no --disable-bias-linear)")

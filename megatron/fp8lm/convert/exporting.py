@@ -34,8 +34,6 @@ Tensors = Callable[[Rule], dict[str, torch.Tensor]]  # what the files hold of a 
 def export_model(config: RunConfig, output: Path, dtype: str, stock: bool, shard_bytes: int) -> None:
     """`dtype` is "fp32", "bf16", "fp16", or "fp8" for Transformers, where what stays wide has the run's dtype."""
     wide = config.precision.dtype if dtype == "fp8" else dtype
-    if config.model.num_experts is not None:
-        raise UserError("a model with --num-experts cannot be exported")
     if stock:
         _check_for_megatron(config)
     tokenizer = build_tokenizer(config.tokenizer)
@@ -120,7 +118,8 @@ def _for_transformers(
         described = described | export.settings(described["model_type"])
         _write_description(folder, described, tokenizer, model.max_position_embeddings)
         _write_weights(folder, mapping, export.tensors, dtype, shard_bytes)
-        encoded = list(filter(export.encodes, mapping))
+        loaded = rules(described["model_type"], model, outline.context.vocab_size, stacked=True)
+        encoded = list(filter(export.encodes, loaded))
         difference = verification.check_logits(folder, outline, lambda name: export.values(by_name[name]), encoded)
         why += "".join(f"\n{notice}" for notice in export.notices())
     return f"{described['architectures'][0]}; in Transformers its FP32 logits differ from ours by {difference:.1e}{why}"

@@ -26,6 +26,7 @@ from megatron.fp8lm.model.build import DTYPES, Outline
 
 SCALE_SUFFIX = "_scale_inv"
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
+_EXPERTS = re.compile(r".*\.experts(?=\.)")
 
 
 def _blocks(matrix: torch.Tensor) -> torch.Tensor:
@@ -88,6 +89,9 @@ class Fp8Export:
             return {}
         heads = dict.fromkeys(("lm_head", NAMES[model_type].head))
         wide = [*heads, *self._unlisted, *(module for modules in self._wide.values() for module in modules)]
+        # Once loaded, a layer's experts are one module, under `mlp` in every family.
+        stacks = dict.fromkeys(found[0] for module in wide if (found := _EXPERTS.match(module)))
+        wide += dict.fromkeys(name for stack in stacks for name in (stack, stack.replace("block_sparse_moe", "mlp")))
         method = {"quant_method": "fp8", "fmt": E4M3.name, "activation_scheme": "dynamic"}
         skipped = {"modules_to_not_convert": wide, "ignored_layers": wide}
         return {"quantization_config": {**method, "weight_block_size": [BLOCK_SIZE, BLOCK_SIZE], **skipped}}

@@ -53,8 +53,7 @@ def import_model(name: str, save: Path, revision: str | None = None, tokenizer_m
     _run_config(model, torch.float32, save, name)  # before any weights are downloaded
 
     weights = Fp8Weights(source.weight_files(), block, name) if in_fp8 else Weights(source.weight_files())
-    model, stored = _match(weights, kind, model, rows, name)
-    mapping = rules(kind, model, rows)
+    model, mapping, stored = _match(weights, kind, model, rows, name)
     dtype = weights.kinds[stored[next(iter(mapping[-1].parts))]][1]
     config = _run_config(model, dtype, save, name)
     try:
@@ -78,8 +77,10 @@ def _run_config(model: ModelConfig, dtype: torch.dtype, save: Path, name: str) -
     return resolve(args, 1)
 
 
-def _match(weights: Weights, kind: str, model: ModelConfig, rows: int, name: str) -> tuple[ModelConfig, dict[str, str]]:
-    """The model, untied if its files say so, and the name that each tensor of the mapping has in the files."""
+def _match(
+    weights: Weights, kind: str, model: ModelConfig, rows: int, name: str
+) -> tuple[ModelConfig, list[Rule], dict[str, str]]:
+    """The model, untied if its files say so; its mapping; and the name that each tensor of that has in the files."""
     names = NAMES[kind]
     head, words = f"{names.head}.weight", f"{names.base}{names.words}.weight"
     stored = {}
@@ -93,7 +94,8 @@ def _match(weights: Weights, kind: str, model: ModelConfig, rows: int, name: str
         else:
             model = replace(model, untie_embeddings_and_output_weights=True)
 
-    expected = {part: rule.their_shape(part) for rule in rules(kind, model, rows) for part in rule.parts}
+    mapping = rules(kind, model, rows, stacked=any(part.endswith(".experts.down_proj") for part in stored))
+    expected = {part: rule.their_shape(part) for rule in mapping for part in rule.parts}
     if missing := [part for part in expected if part not in stored]:
         raise UserError(f"{name} lacks {missing[0]} ({len(missing)} tensors in all), which a {CLASSES[kind]} has")
     if extra := [key for part, key in stored.items() if part not in expected]:
@@ -105,13 +107,13 @@ def _match(weights: Weights, kind: str, model: ModelConfig, rows: int, name: str
         if dtype not in _DTYPES:
             allowed = "FP32, BF16 or FP16, or FP8 under a quantization_config"
             raise UserError(f"{stored[part]} is {dtype} in {name}: weights must be {allowed}")
-    for part in (part for rule in rules(kind, model, rows) if rule.absent for part in rule.parts):
+    for part in (part for rule in mapping if rule.absent for part in rule.parts):
         if weights.read(stored[part]).any():
             raise UserError(
                 f"{name} is not supported: its attention_bias is True and {stored[part]} is not zero, and fp8-lm has "
                 "that bias only together with the MLP's"
             )
-    return model, stored
+    return model, mapping, stored
 
 
 def _pieces(mapping: list[Rule], weights: Weights, stored: dict[str, str]) -> Iterator[shards.Piece]:

@@ -25,6 +25,8 @@ class _Names:
     layer: Mapping[str, str]  # theirs by ours; several tensors are separated by spaces
     norm: str
     head: str = "lm_head"
+    mixture: str = "mlp"  # holds the router, `gate`, and the `experts`
+    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def changing(self, modules: Mapping[str, str | None]) -> _Names:
         """With these in each layer, and without those that are None."""
@@ -80,7 +82,8 @@ NAMES = MappingProxyType(
         "gpt2": _GPT2,
         "gpt_neox": _NEOX,
         **dict.fromkeys(("llama", "mistral", "ministral", "qwen2"), _LLAMA),
-        "qwen3": _QWEN3,
+        **dict.fromkeys(("qwen3", "qwen3_moe", "olmoe"), _QWEN3),
+        "mixtral": replace(_LLAMA, mixture="block_sparse_moe", expert=("w1", "w3", "w2")),
         "olmo2": _GEMMA3.changing({"input_layernorm": None, "pre_mlp_layernorm": None}),
         "gemma3_text": _GEMMA3,
         "arcee": _LLAMA.changing({"mlp.linear_fc1": "mlp.up_proj"}),
@@ -95,8 +98,11 @@ class Rule:
     parts: dict[str, torch.Tensor | None]  # their tensors, and our rows that each holds; None for all, in order
     transposed: bool = False  # GPT-2 stores [inputs, outputs]
     absent: bool = False  # a bias that their architecture always has and this model lacks
+    stacked: int = 0  # the number of experts, where one 3-D tensor of theirs holds them all
 
     def their_shape(self, part: str) -> tuple[int, ...]:
+        if self.stacked:
+            return self.stacked, self.shape[0] // self.stacked, self.shape[1]
         rows = self.parts[part]
         shape = self.shape if rows is None else (len(rows), *self.shape[1:])
         return shape[::-1] if self.transposed else shape
@@ -104,16 +110,16 @@ class Rule:
     def split(self, values: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
         for part, rows in self.parts.items():
             taken = values if rows is None else values[rows]
-            yield part, (taken.t() if self.transposed else taken).contiguous()
+            yield part, (taken.t() if self.transposed else taken).contiguous().view(self.their_shape(part))
 
     def join(self, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
-        stacked = torch.cat([read(part).t() if self.transposed else read(part) for part in self.parts])
+        joined = torch.cat([read(part).t() if self.transposed else read(part) for part in self.parts])
         orders = [rows for rows in self.parts.values() if rows is not None]
-        return stacked[torch.cat(orders).argsort()] if orders else stacked
+        return joined[torch.cat(orders).argsort()] if orders else joined.view(self.shape)
 
 
-def rules(kind: str, model: ModelConfig, vocab_size: int) -> list[Rule]:
-    """For the whole model, in forward order."""
+def rules(kind: str, model: ModelConfig, vocab_size: int, *, stacked: bool = False) -> list[Rule]:
+    """For the whole model, in forward order. Experts are apart, as published, or `stacked`, as they are once loaded."""
     names, hidden = NAMES[kind], model.hidden_size
     found = [Rule(WORD_EMBEDDINGS, (vocab_size, hidden), {f"{names.base}{names.words}.weight": None})]
     if model.position_embedding_type == "learned_absolute":
@@ -128,6 +134,8 @@ def rules(kind: str, model: ModelConfig, vocab_size: int) -> list[Rule]:
             if module not in linears:
                 found += _norm(ours, modules[0], model, _norm_width(module, model))
                 continue
+            if module.startswith("mlp.") and model.has_experts(index + 1):
+                continue
             shape, rows = linears[module]
             weights, biases = (
                 {f"{m}.{end}": r for m, r in zip(modules, rows, strict=True)} for end in ("weight", "bias")
@@ -138,9 +146,30 @@ def rules(kind: str, model: ModelConfig, vocab_size: int) -> list[Rule]:
             paired = kind != "qwen2" and model.add_qkv_bias and module == _PROJECTION
             if biased or paired or kind in ("gpt2", "gpt_neox"):
                 found.append(Rule(f"{ours}.bias", shape[:1], biases, absent=not biased))
+        if model.has_experts(index + 1):
+            found += _mixture(names, model, index, stacked=stacked)
     found += _norm("decoder.final_layernorm", names.base + names.norm, model, hidden)
     if model.untie_embeddings_and_output_weights:
         found.append(Rule(OUTPUT_LAYER, (vocab_size, hidden), {f"{names.head}.weight": None}))
+    return found
+
+
+def _mixture(names: _Names, model: ModelConfig, index: int, *, stacked: bool) -> list[Rule]:
+    count, inner, hidden = model.num_experts, model.moe_ffn_hidden_size, model.hidden_size
+    assert count is not None and inner is not None
+    ours = f"decoder.layers.{index}.mlp"
+    theirs = f"{names.base}{names.layers}.{index}.{'mlp' if stacked else names.mixture}"
+    found = [Rule(f"{ours}.router.weight", (count, hidden), {f"{theirs}.gate.weight": None})]
+    for linear, shape, modules, stack in (
+        ("linear_fc1", (count * 2 * inner, hidden), names.expert[:2], "gate_up_proj"),
+        ("linear_fc2", (count * hidden, inner), names.expert[2:], "down_proj"),
+    ):
+        name = f"{ours}.experts.{linear}.weight"
+        if stacked:
+            found.append(Rule(name, shape, {f"{theirs}.experts.{stack}": None}, stacked=count))
+        else:
+            parts = [f"{theirs}.experts.{expert}.{module}.weight" for expert in range(count) for module in modules]
+            found.append(Rule(name, shape, dict(zip(parts, torch.arange(shape[0]).chunk(len(parts)), strict=True))))
     return found
 
 

@@ -16,6 +16,7 @@ _LLAMA3_BANDS = MappingProxyType(
     {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 )
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_IN_ALL_LAYERS = ("mixtral", "qwen3_moe")  # these have no `layer_types`
 
 
 def read_rope(config: Settings, model: ModelConfig, base: Any, share: Any = None) -> ModelConfig:
@@ -104,7 +105,9 @@ def read_window(config: Settings, model: ModelConfig) -> ModelConfig:
     qwen = kind.startswith("qwen")
     if config.values.get("sliding_window", 4096) is None or (qwen and not config.get("use_sliding_window")):
         return model
-    if (types := config.get("layer_types")) is not None:
+    if kind in _IN_ALL_LAYERS:
+        slides = [True for _ in layers]
+    elif (types := config.get("layer_types")) is not None:
         if not isinstance(types, list) or len(types) != len(layers) or any(t not in (_FULL, _SLIDING) for t in types):
             raise UserError(f"{config.origin}: layer_types must be {_FULL} or {_SLIDING} for each of its layers")
         slides = [each == _SLIDING for each in types]
@@ -134,8 +137,10 @@ def write_window(model: ModelConfig, kind: str) -> dict[str, Any]:
     """For an architecture that can have one. Older readers take the pattern from the keys beside `layer_types`."""
     slides = sliding_layers(model)
     window = model.window_of(slides.index(True) + 1) if any(slides) else None
-    if kind == "mistral":
+    if kind in ("mistral", "mixtral"):
         return {"sliding_window": window}
+    if kind == "qwen3_moe":
+        return {"sliding_window": window, "use_sliding_window": window is not None, "max_window_layers": 0}
     values = {"sliding_window": window, "layer_types": [_SLIDING if each else _FULL for each in slides]}
     if kind.startswith("qwen"):
         if window is None:

@@ -28,6 +28,9 @@ def model_of(flags):
         (LLAMA.replace("--swiglu", "--squared-relu"), "arcee"),
         (f"--squared-relu {YARN} --rotary-percent 0.5", "gpt_neox"),
         ("--squared-relu", "gpt2"),
+        (f"{LLAMA} --num-experts 4 --window-size 7,0 --moe-input-jitter-eps 0.01 --moe-aux-loss-coeff 0.02", "mixtral"),
+        (f"{QWEN3} --num-experts 4 --moe-ffn-hidden-size 32 --moe-layer-freq [0]+[1]*3 --window-size 7,0", "qwen3_moe"),
+        (f"{LLAMA} --qk-layernorm --qk-layernorm-across-heads --num-experts 4 --moe-router-pre-softmax", "olmoe"),
     ],
 )
 def test_a_written_config_reads_back_as_the_same_model(flags, kind):
@@ -46,6 +49,11 @@ def test_a_written_config_reads_back_as_the_same_model(flags, kind):
         (QWEN3.replace("--disable-bias-linear", ""), "biases"),
         (f"{OLMO2} --window-size 3,0", "--window-size 3,0"),
         (f"{GEMMA3} --softmax-scale 0.3", "--softmax-scale 0.3"),
+        (f"{LLAMA} --num-experts 4 --moe-router-pre-softmax --moe-layer-freq 2", "pre-softmax and --moe-layer-freq 2"),
+        (f"{LLAMA} --num-experts 4 --moe-router-score-function sigmoid --add-qkv-bias", "sigmoid and --add-qkv-bias"),
+        (f"{QWEN3} --num-experts 4 --moe-shared-expert-intermediate-size 32", "--moe-shared-expert-intermediate-size"),
+        (f"{QWEN3} --num-experts 4 --window-size 7,0 --window-attn-skip-freq 2", "--window-attn-skip-freq 2"),
+        ("--num-experts 4", "MixtralForCausalLM, cannot express GELU with"),
         (f"{LLAMA} --spec examples.gated_attention GatedLayer", "--spec examples.gated_attention GatedLayer"),
     ],
 )

@@ -34,11 +34,16 @@ RUNS = {  # on two ranks, with what the export must say
     "192": ("--opt-level O4 --hidden-size 192", f"{ALL} {WIDE}"),
     "576": ("--opt-level O3 --hidden-size 576 --kv-channels 64", f"{ALL} {WIDE}"),
 }
+MIXTURES = {
+    "experts at EP=2": ("--opt-level O4 --num-experts 4 --expert-model-parallel-size 2", f"w1, w3, w2) {OWN}"),
+    "divided experts": (f"--opt-level O3 --num-experts 2 {TP}", f"w1, w3, w2) {OWN}"),
+    "narrow experts": ("--opt-level O4 --num-experts 2 --moe-ffn-hidden-size 96", f"6 matrices (w1, w3, w2) {WIDE}"),
+}
 
 
 def _train(folder):
     weights = []
-    for index, (flags, _) in enumerate(RUNS.values()):
+    for index, (flags, _) in enumerate((RUNS | MIXTURES).values()):
         with opened(f"{MODEL} {flags} --save {folder}/{index}") as (trainer, checkpoints, _):
             for entry in trainer.entries:  # rows of several sizes, so that blocks have different scales
                 rows = torch.arange(entry.slot.rows)[:, None] + trainer.topology.tp_rank * 64
@@ -55,7 +60,7 @@ def _train(folder):
 def trained(tmp_path_factory):
     """Each run's checkpoint, and the weights that its GEMMs would read next."""
     folder = tmp_path_factory.mktemp("runs")
-    by_run = zip(RUNS, *workers.run(2, _train, folder), strict=True)
+    by_run = zip(RUNS | MIXTURES, *workers.run(2, _train, folder), strict=True)
     return {name: (folder / str(index), assemble(by_rank)) for index, (name, *by_rank) in enumerate(by_run)}
 
 
@@ -86,6 +91,26 @@ def test_transformers_loads_the_weights_that_the_run_multiplied(name, trained, t
         assert settings is None and not linears & scaled and "no matrix is left for FP8" in said
     else:
         assert set(settings["modules_to_not_convert"]) == set(settings["ignored_layers"]) == linears - scaled
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_transformers_loads_the_experts_that_the_run_multiplied(name, trained, tmp_path):
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    checkpoint, weights = trained[name]
+    assert MIXTURES[name][1] in run(f"export-hf --load {checkpoint} --output {tmp_path}/out --dtype fp8")
+    mixture = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").model.layers[0].mlp
+    saved, wide = Checkpoint(checkpoint / "iter_0000001"), name == "narrow experts"
+    for ours, theirs in {
+        "experts.linear_fc1": "experts.gate_up_proj",
+        "experts.linear_fc2": "experts.down_proj",
+    }.items():
+        key = f"decoder.layers.0.mlp.{ours}.weight"
+        expected = saved.values(key) if wide else weights[key]
+        assert torch.equal(mixture.get_parameter(theirs).flatten(0, 1), expected.bfloat16())
+    assert torch.equal(mixture.gate.weight, saved.values("decoder.layers.0.mlp.router.weight").bfloat16())
+    skipped = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["modules_to_not_convert"]
+    assert should_convert_module("model.layers.0.mlp.experts", skipped) != wide
 
 
 def test_the_files_hold_the_checkpoints_bytes_and_scales_and_import_again(trained, tmp_path):
@@ -127,11 +152,26 @@ def test_an_export_that_transformers_would_misread_does_not_appear(trained, tmp_
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2", "gpt_neox", "llama3", "mistral", "qwen2", "qwen3", "olmo2", "gemma3", "arcee"]
+    "name",
+    [
+        "gpt2",
+        "gpt_neox",
+        "llama3",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "olmo2",
+        "gemma3",
+        "arcee",
+        "mixtral",
+        "qwen3_moe",
+        "olmoe",
+    ],
 )
 def test_a_wide_model_of_each_family_is_rounded_once_unless_it_is_gpt2_and_imports_again(name, tmp_path):
     sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {} if name == "gpt2" else {"intermediate_size": 128} | ({} if name == "gpt_neox" else {"head_dim": 64})
+    sizes |= {"moe_intermediate_size": 256} if name == "qwen3_moe" else {}
     original = publish(name, tmp_path / "wide", **sizes)
     run(f"import-hf --model {tmp_path}/wide --save {tmp_path}/checkpoint")
     expected = "Conv1D" if name == "gpt2" else "are rounded to it here"
@@ -139,7 +179,8 @@ def test_a_wide_model_of_each_family_is_rounded_once_unless_it_is_gpt2_and_impor
     loaded = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").named_parameters())
     for key, values in original.named_parameters():
         error = float(((loaded[key] - values).norm() / values.norm()).detach())
-        assert 0.02 < error < 0.03 if ".layers." in key and values.dim() == 2 else error == 0
+        rounded = ".layers." in key and values.dim() > 1 and ".gate." not in key
+        assert 0.02 < error < 0.03 if rounded else error == 0
     run(f"import-hf --model {tmp_path}/out --save {tmp_path}/back")
     run(f"export-hf --load {tmp_path}/back --output {tmp_path}/decoded")
     decoded = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "decoded").named_parameters())

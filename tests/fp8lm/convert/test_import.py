@@ -44,11 +44,19 @@ def test_logits_are_transformers_and_the_weights_come_back(name, tmp_path):
 
 
 def test_logits_are_the_same_under_tensor_and_pipeline_parallelism(tmp_path):
-    names = "gpt2", "llama3", "mistral", "qwen3_long", "olmo2", "gemma3"
+    names = "gpt2", "llama3", "mistral", "qwen3_long", "olmo2", "gemma3", "mixtral", "qwen3_moe", "olmoe"
     models = [imported(name, tmp_path / name) for name in names]
     variants = [f"--load {tmp_path}/{name}/checkpoint {TP} {PP}" for name in names]
     for found, model in zip(logits_of_each(variants, TOKENS, ranks=4), models, strict=True):
         assert_same_logits(found, model)
+
+
+def test_experts_that_were_saved_in_one_tensor_import_alike(tmp_path):
+    model = publish("mixtral", tmp_path / "published")
+    model.save_pretrained(tmp_path / "published", save_original_format=False)
+    assert tensors_in(tmp_path / "published")["model.layers.0.mlp.experts.down_proj"].dim() == 3
+    run(f"import-hf --model {tmp_path}/published --save {tmp_path}/checkpoint")
+    assert_same_logits(logits(f"--load {tmp_path}/checkpoint", TOKENS), model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -119,7 +127,7 @@ _LLAMA = {"model_type": "llama", "intermediate_size": 8, **MODELS["llama"][1]}
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"model_type": "mixtral"}, "'mixtral', which is not supported"),
+        ({"model_type": "mamba"}, "'mamba', which is not supported"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is True"),
         ({"activation_function": "relu"}, "activation_function is 'relu'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
