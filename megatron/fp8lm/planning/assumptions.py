@@ -52,6 +52,10 @@ class Assumptions:
     repairs: float = _constant(0.02, Real(1, with_high=True), slow=0.10, fast=0.001)
     repair_cost: float = _constant(3.0, _AMOUNT)
 
+    # Experts: a grouped GEMM's rate over a dense one's, and the tokens of the busiest rank's experts over the mean.
+    grouped: float = _constant(0.80, _RELATIVE, slow=0.60, fast=1.0)
+    imbalance: float = _constant(1.0, Real(1 << 16, with_zero=False))
+
     # Memory that tensors cannot use.
     context_mib: float = _constant(500.0, _AMOUNT)
     communicator_mib: float = _constant(512.0, _AMOUNT)  # for each of NCCL's groups
@@ -77,6 +81,8 @@ def parse_constant(name: str, word: str) -> float:
     if name not in kinds:
         raise ValueError(f"give NAME=VALUE with a name from {', '.join(kinds)}")
     number: float = kinds[name](word)
+    if name == "imbalance" and number < 1:
+        raise ValueError("the least imbalance is 1, for even routing")
     if number < _LEAST_SHARE and not kinds[name].with_zero:
         raise ValueError(f"the least share is {_LEAST_SHARE}")
     return number

@@ -36,10 +36,13 @@ class Cluster:
     def at_end(self, end: End) -> Cluster:
         return replace(self, assumptions=self.assumptions.at_end(end, self.given + self.measured))
 
+    def in_node(self, ranks: int, stride: int) -> int:
+        """How many of `ranks` that lie `stride` apart share a node."""
+        return min(ranks, self.gpus_per_node // stride if self.gpus_per_node % stride == 0 else 1)
+
     def replicas_in_node(self, parallel: ParallelConfig) -> int:
         """How many of the ranks that hold the same weights share a node."""
-        tensor = parallel.tensor_model_parallel_size
-        return min(parallel.replicas, self.gpus_per_node // tensor if self.gpus_per_node % tensor == 0 else 1)
+        return self.in_node(parallel.replicas, parallel.tensor_model_parallel_size)
 
     def context_ranks_in_node(self, parallel: ParallelConfig) -> int:
         """How many of the ranks that share a sequence also share a node."""

@@ -17,7 +17,18 @@ from megatron.fp8lm.planning.cluster import Cluster
 
 # What limits an operator's arithmetic. The GEMMs are named as their constants are. "flash" is attention that only
 # FlashAttention can take, whichever backend SDPA would choose.
-Unit = Literal["none", "bf16", "fp8", "tiles_by_squares", "tiles_by_tiles", "mxfp8", "attention", "flash"]
+Unit = Literal[
+    "none",
+    "bf16",
+    "fp8",
+    "tiles_by_squares",
+    "tiles_by_tiles",
+    "mxfp8",
+    "grouped_bf16",
+    "grouped_fp8",
+    "attention",
+    "flash",
+]
 
 
 class Launch(NamedTuple):
@@ -38,7 +49,7 @@ class Collective(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """A tensor- or context-parallel message that the computation waits for."""
+    """A tensor-, context- or expert-parallel message that the computation waits for."""
 
     seconds: float
     collectives: int
@@ -46,7 +57,13 @@ class Transfer(NamedTuple):
     link: str = "tensor"
 
 
-Demand = Launch | Collective | Transfer
+class Wait(NamedTuple):
+    """The host reads a value from the GPU, and so cannot run ahead past this point."""
+
+    since_last: tuple[Launch | Collective | Transfer, ...]  # in order, from the last wait or the start of the pass
+
+
+Demand = Launch | Collective | Transfer | Wait
 
 
 class Tally(dict[Demand, float]):
@@ -85,6 +102,7 @@ class Cost:
     aside: Tally = field(default_factory=Tally)  # the demands of the gradient and weight links, on their own streams
     ends: Tally = field(default_factory=Tally)  # what a step's first and last micro-batches do more, or less
     context: float = 0.0  # bytes, as for the other links
+    experts: float = 0.0
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -103,6 +121,7 @@ class Work:
     each: Cost  # for each micro-batch
     once: Cost
     buckets: float
+    of_experts: float = 0.0  # the share of the gradients' and weights' bytes that goes among the experts' replicas
 
 
 REFERENCE_TOKENS = 2048  # the sequence for which `Assumptions.attention` is given
@@ -123,6 +142,7 @@ class Prices:
     latency: float = 0.0  # of a tensor-parallel collective, in seconds
     context_latency: float = 0.0
     flash: float | None = None  # FlashAttention's share, where that is not `attention`
+    expert_latency: float = 0.0
 
     @staticmethod
     def of(config: RunConfig, cluster: Cluster) -> Prices:
@@ -133,6 +153,7 @@ class Prices:
             latency=cluster.latency(parallel.tensor_model_parallel_size),
             context_latency=cluster.latency(parallel.context_parallel_size, cluster.context_ranks_in_node(parallel)),
             flash=attention_share(config, cluster, flash=True),
+            expert_latency=cluster.latency(parallel.expert_ranks),
         )
 
     def _share(self, unit: Unit) -> float:
@@ -140,6 +161,8 @@ class Prices:
             return self.attention
         if unit == "flash":
             return self.flash or self.attention
+        if unit in ("grouped_bf16", "grouped_fp8"):
+            return self.assumed.grouped * (self.assumed.bf16 if unit == "grouped_bf16" else self.assumed.fp8)
         constant: float = getattr(self.assumed, unit)
         return constant if unit in ("bf16", "fp8") else constant * self.assumed.fp8
 
@@ -153,16 +176,32 @@ class Prices:
 
     def transfer(self, transfer: Transfer) -> float:
         """The part that the computation waits for."""
-        latency = self.context_latency if transfer.link == "context" else self.latency
+        latency = {"context": self.context_latency, "experts": self.expert_latency}.get(transfer.link, self.latency)
         seconds = transfer.collectives * latency + transfer.seconds / self.assumed.links
         return seconds - self.assumed.overlap * min(seconds, sum(map(self.launch, transfer.meanwhile)))
 
+    def idle(self, wait: Wait) -> tuple[float, float]:
+        """The seconds that the GPU and the host stand idle before a wait. No kernel starts before it is queued."""
+        host = gpu = working = 0.0
+        for demand in wait.since_last:
+            if isinstance(demand, Collective):
+                host += self.assumed.collective_host_us / 1e6
+                continue
+            seconds = self.transfer(demand) if isinstance(demand, Transfer) else self.launch(demand)
+            host += isinstance(demand, Launch) * self.assumed.launch_us / 1e6
+            gpu = max(gpu, host) + seconds
+            working += seconds
+        end = max(gpu, host)
+        return end - working, end - host
+
     def by_operator(self, demands: Tally) -> dict[str, float]:
-        """The GPU's seconds. GEMMs go by their kind, and messages by their link."""
+        """The GPU's seconds. GEMMs go by their kind, messages by their link, and what waits cost it is "idle"."""
         seconds: dict[str, float] = defaultdict(float)
         for demand, times in demands.items():
             if isinstance(demand, Transfer):
                 seconds[f"{demand.link}_link"] += times * self.transfer(demand)
+            elif isinstance(demand, Wait):
+                seconds["idle"] += times * self.idle(demand)[0]
             elif isinstance(demand, Launch):
                 names = {"none": demand.name, "attention": "attention", "flash": "attention"}
                 seconds[names.get(demand.unit, f"gemm_{demand.unit}")] += times * self.launch(demand)
@@ -173,7 +212,8 @@ class Prices:
 
     def host(self, demands: Tally) -> float:
         launches, collectives = demands.count(Launch), demands.count(Collective)
-        return (launches * self.assumed.launch_us + collectives * self.assumed.collective_host_us) / 1e6
+        waiting = sum(times * self.idle(demand)[1] for demand, times in demands.items() if isinstance(demand, Wait))
+        return waiting + (launches * self.assumed.launch_us + collectives * self.assumed.collective_host_us) / 1e6
 
     def busy(self, cost: Cost) -> float:
         """The host runs ahead of the GPU, so the slower of the two sets the pace."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from megatron.fp8lm.config import RunConfig, parse
 from megatron.fp8lm.config.arguments import Arguments
+from megatron.fp8lm.config.experts import EXPERT, EXPERT_TENSOR
 from megatron.fp8lm.config.pipeline import UNEVEN
 from megatron.fp8lm.errors import UserError
 
@@ -44,8 +45,6 @@ class Job:
 
     def config(self) -> RunConfig:
         config = parse([*self.flags, "--dry-run", *(() if self.gpus is None else ("--gpus", str(self.gpus)))])
-        if config.model.num_experts is not None:
-            raise UserError("a plan does not cover --num-experts")
         for name, size, limit in (
             ("GPUs", config.parallel.world_size, MOST_GPUS),
             ("data-parallel ranks", config.parallel.replicas, MOST_REPLICAS),
@@ -77,6 +76,7 @@ def reference(job: Job) -> RunConfig:
         raise UserError("--search and --largest need --gpus")
     if PIPELINE not in job.given and job.given & (UNEVEN | INTERLEAVED):
         raise UserError("uneven or interleaved stages belong to one pipeline: give --pipeline-model-parallel-size too")
-    plain = joined(*(choices(job, key, [1])[0] for key in (TENSOR, PIPELINE, MICRO)))
+    experts = (EXPERT, EXPERT_TENSOR) if Arguments(job.flags)["num_experts"] else ()
+    plain = joined(*(choices(job, key, [1])[0] for key in (TENSOR, PIPELINE, MICRO, *experts)))
     # Data parallelism alone may leave a batch too small for the ranks, which another layout can mend.
     return replace(job, gpus=None).with_flags(plain).config()

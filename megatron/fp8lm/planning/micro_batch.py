@@ -32,6 +32,7 @@ from megatron.fp8lm.planning.text import size
 
 _FILLED = 0.95  # of a GPU's usable memory: a plan leaves out operators' workspaces and the steps that measure health
 _FILLED_ON_CPU = 0.5  # of a node's memory, among its ranks
+_IMBALANCE = 2.0  # that a mixture's micro-batch leaves room for, as routing is far from even early in a run
 
 
 def candidates(config: RunConfig) -> list[int]:
@@ -68,7 +69,10 @@ def planned(config: RunConfig, planner: Planner) -> RunConfig:
     """`config` with its micro-batch chosen for the planner's devices, and a notice that says why."""
     if config.training.micro_batch_chosen:
         return config
-    counts = candidates(config)
+    counts, cluster = candidates(config), planner.cluster
+    if config.model.num_experts is not None and cluster is not None and "imbalance" not in cluster.given:
+        uneven = replace(cluster.assumptions, imbalance=_IMBALANCE)
+        planner = Planner(planner.vocab_size, replace(cluster, assumptions=uneven))
     plan = functools.cache(lambda count: planner.plan(_with_micro_batch(config, count)))
     fitting = counts[: bisect.bisect(counts, False, key=lambda count: not has_room(plan(count)))]
     if not fitting:
@@ -132,8 +136,6 @@ def for_this_machine(config: RunConfig, vocab_size: int) -> RunConfig:
         return _with_micro_batch(config, count, "as in the checkpoint")
     if candidates(config) == [1]:
         return _with_micro_batch(config, 1, "the only one that divides a rank's batch")
-    if config.model.num_experts is not None:
-        raise UserError("--optimize-for speed cannot plan for --num-experts: give --micro-batch-size")
     if dist.is_initialized():
         raise UserError("--optimize-for speed cannot plan once torch.distributed is set up: give --micro-batch-size")
     return planned(config, Planner(vocab_size, _this_cluster(choose_device(config.parallel))))

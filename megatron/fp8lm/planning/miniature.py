@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from megatron.fp8lm.config import BatchSchedule, ParallelConfig, RunConfig
@@ -30,10 +31,17 @@ def micro_batches(config: RunConfig) -> int:
     return config.training.batches.largest // (config.training.micro_batch_size * config.parallel.data_parallel_size)
 
 
+def fewest_replicas(parallel: ParallelConfig) -> int:
+    """Those that make up whole context-parallel groups and whole copies of the experts."""
+    holders = parallel.expert_ranks
+    return math.lcm(parallel.context_parallel_size, holders // math.gcd(holders, parallel.tensor_model_parallel_size))
+
+
 def traced_replicas(parallel: ParallelConfig) -> int:
-    """The replicas of a job's miniature, which has whole context-parallel groups."""
-    context = parallel.context_parallel_size
-    return context * min(parallel.data_parallel_size, -(-MOST_REPLICAS // context))
+    """The replicas of a job's miniature. If the job has several copies of its experts, so has the miniature."""
+    unit = fewest_replicas(parallel)
+    least = 2 if parallel.expert_tensor_parallel_size is not None else 1
+    return min(parallel.replicas, unit * max(least, -(-MOST_REPLICAS // unit)))
 
 
 def stage_chunks(config: RunConfig) -> list[list[list[LayerKind]]]:
@@ -71,8 +79,8 @@ def miniature(
 ) -> tuple[RunConfig, int]:
     """A job with a stage of `depth` layers of one kind, at one end of a pipeline or both or neither; and that stage.
 
-    Widths, formats, buckets, and tensor and context parallelism are the real job's. Its step has one micro-batch, or
-    else three: enough to reach the schedule's steady state, and for one to be neither the first nor the last.
+    Widths, formats, buckets, and tensor, context and expert parallelism are the real job's. Its step has one
+    micro-batch, or else three: enough to reach the schedule's steady state, and for one to be neither first nor last.
     """
     parallel, training = config.parallel, config.training
     stages = 3 - first - last

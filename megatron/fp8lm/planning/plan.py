@@ -16,7 +16,9 @@ LINKS = ("tensor", "pipeline", "gradients", "weights")
 
 def links_of(parallel: ParallelConfig) -> tuple[str, ...]:
     """The links that a job meters."""
-    return (*LINKS, "context") if parallel.context_parallel_size > 1 else LINKS
+    has_experts = parallel.expert_tensor_parallel_size is not None
+    others = {"context": parallel.context_parallel_size > 1, "experts": has_experts and parallel.expert_ranks > 1}
+    return *LINKS, *(link for link, used in others.items() if used)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class MicroBatch:
 class StepTime:
     """Seconds, in parts that add up."""
 
-    micro_batches: float  # on the slowest stage, with the tensor, context and pipeline traffic that they wait for
+    micro_batches: float  # on the slowest stage, with the messages that they wait for
     bubble: float
     exchange: float  # what computation does not hide of the data-parallel traffic, its kernels and its host time
     update: float
@@ -160,6 +162,8 @@ class Plan:
                 "data": parallel.data_parallel_size,
                 "context": parallel.context_parallel_size,
                 "cp_comm_type": parallel.cp_comm_type,
+                "expert": parallel.expert_model_parallel_size,
+                "expert_tensor": parallel.expert_tensor_parallel_size,
                 "micro_batch_size": config.training.micro_batch_size,
                 "global_batch_size": config.training.batches.largest,
                 "recompute": config.training.recompute_granularity,

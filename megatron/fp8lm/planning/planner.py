@@ -11,6 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from megatron.fp8lm.planning.cluster import Cluster
 from megatron.fp8lm.planning.cost import Cost, Prices, Work
 from megatron.fp8lm.planning.miniature import (
     LayerKind,
+    fewest_replicas,
     micro_batches,
     miniature,
     most_held,
@@ -82,22 +84,13 @@ class Planner:
         small, stage = miniature(config, kind, depth, first, last, one_pass)
         parallel, cluster = config.parallel, self.cluster
         tensor = parallel.tensor_model_parallel_size
-        tensor_speed, context_speed = (
+        speeds = [
             None if cluster is None else cluster.peak_bytes_per_s(span, parallel.world_size)
-            for span in (tensor, tensor * parallel.context_parallel_size)
-        )
+            for span in (tensor, tensor * parallel.context_parallel_size, parallel.expert_ranks)
+        ]
         documents = small.data.masks_documents, small.data.restarts_positions
-        key = (
-            small.model,
-            small.parallel,
-            small.precision,
-            small.training,
-            documents,
-            stage,
-            tensor_speed,
-            context_speed,
-        )
-        return self._once(key, lambda: trace(small, self.vocab_size, stage, self._gpu, tensor_speed, context_speed))
+        key = small.model, small.parallel, small.precision, small.training, documents, stage, *speeds
+        return self._once(key, lambda: trace(small, self.vocab_size, stage, self._gpu, *speeds))
 
     def _layer(self, config: RunConfig, kind: LayerKind) -> tuple[Part, Part]:
         """A layer, and a chunk in the middle of a pipeline without its layers."""
@@ -116,6 +109,7 @@ class Planner:
     def plan(self, config: RunConfig) -> Plan:
         config, notices = self.resolved(config)
         layout = stage_chunks(config)
+        notices += self._about_experts(config, layout)
         stages, work, held = zip(*(self._stage(config, layout, i) for i in range(len(layout))), strict=True)
         parameters = [each for of_stage in held for each in of_stage]
         with_moments = not config.checkpoint.no_save_optim
@@ -142,25 +136,47 @@ class Planner:
             work=work,
         )
 
+    def _about_experts(self, config: RunConfig, layout: list[list[list[LayerKind]]]) -> list[str]:
+        if config.model.num_experts is None:
+            return []
+        imbalance = 1 if self.cluster is None else self.cluster.assumptions.imbalance
+        notices = []
+        if config.parallel.expert_ranks > 1 and imbalance == 1:
+            notices.append("routing is taken to be even. A busier rank needs more: try --assume imbalance=2")
+        elif config.parallel.expert_ranks > 1:
+            notices.append(f"the figures are for a rank whose experts get {imbalance:g} times their share of tokens")
+        kinds = {kind for stage in layout for chunk in stage for kind in chunk}
+        traces = [self._trace(config, kind, kind.group, first=False, last=False) for kind in kinds]
+        reasons = sorted({reason for each in traces for reason in each.loop_reasons})
+        return notices + [f"the experts' GEMMs run in a loop: {reason}" for reason in reasons]
+
     def at_best(self, config: RunConfig) -> tuple[float, float]:
-        """The fewest bytes and seconds that a job could take, from one layer, whose trace many layouts share."""
+        """The fewest bytes and seconds that a job could take, from single layers, whose traces many layouts share."""
         assert self.cluster is not None
         parallel, count = config.parallel, micro_batches(config)
         tensor, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
-        alone = replace(
+        data = fewest_replicas(parallel) // parallel.context_parallel_size
+        fewest = replace(
             config,
-            parallel=replace(parallel, data_parallel_size=1, world_size=tensor * parallel.context_parallel_size),
-            training=replace(config.training, batches=BatchSchedule.constant(config.training.micro_batch_size)),
+            parallel=replace(parallel, data_parallel_size=data, world_size=tensor * fewest_replicas(parallel)),
+            training=replace(config.training, batches=BatchSchedule.constant(config.training.micro_batch_size * data)),
         )
-        layer = self._layer(self.resolved(alone)[0], LayerKind(fp8=True, recomputed_in=0))[0]
-        layout = stage_chunks(config)
-        shards = parallel.replicas if parallel.use_distributed_optimizer else 1
-        state = sum(held.weights + held.gradients + held.optimizer / shards for held in layer.parameters)
-        saved = [layer.saved * sum(not kind.recomputed_in for kind in chunk) for chunk in layout[0]]
-        size = state * sum(map(len, layout[0])) + most_held(saved, 0, stages, count)
-        passes = [sum(1 + _RECOMPUTING * bool(k.recomputed_in) for chunk in each for k in chunk) for each in layout]
+        layout, prices = stage_chunks(config), Prices.of(config, self.cluster)
+        by_stage = [[kind for chunk in stage for kind in chunk] for stage in layout]
+        layers = {
+            like: self._layer(self.resolved(fewest)[0], LayerKind(fp8=True, recomputed_in=0, like=like))[0]
+            for like in {kind.like for kinds in by_stage for kind in kinds}
+        }
+        state = sum(
+            held.weights + held.gradients + held.optimizer / _shards(parallel, of_experts=held.of_experts)
+            for kind in by_stage[0]
+            for held in layers[kind.like].parameters
+        )
+        saved = [sum(layers[kind.like].saved for kind in chunk if not kind.recomputed_in) for chunk in layout[0]]
+        seconds = {like: prices.busy(layer.each) for like, layer in layers.items()}
+        passes = [sum(seconds[k.like] * (1 + _RECOMPUTING * bool(k.recomputed_in)) for k in each) for each in by_stage]
         in_a_row = count * max(passes) + (sum(passes) - max(passes)) / len(layout[0])
-        return size, in_a_row * Prices.of(config, self.cluster).busy(layer.each)
+        return state + most_held(saved, 0, stages, count), in_a_row
 
     def _stage(
         self, config: RunConfig, layout: list[list[list[LayerKind]]], index: int
@@ -194,8 +210,12 @@ class Planner:
         pooled = max(phase.computing_peak + elsewhere(phase) for phase in small.phases) + small.stream_pools
 
         parameters = _with_layers(small.parameters, [held for kind in kinds for held in layers[kind].parameters])
-        shards = replicas if parallel.use_distributed_optimizer else 1
-        least, most = self._once((parameters, shards), lambda: optimizer_shards(parameters, shards))
+        least = most = 0
+        for of_experts in (False, True):
+            group = tuple(held for held in parameters if held.of_experts == of_experts)
+            shards = _shards(parallel, of_experts=of_experts)
+            low, high = self._once((group, shards), partial(optimizer_shards, group, shards))
+            least, most = least + low, most + high
         memory = Memory(
             weights=sum(held.weights for held in parameters),
             gradients=sum(held.gradients for held in parameters),
@@ -207,7 +227,8 @@ class Planner:
         once = _among_all_replicas(sum((part.once * n for part, n in added), small.once), parameters, parallel)
         sent = {link: round(getattr(each * count + once, link)) for link in links_of(parallel)}
         stage = Stage(len(kinds), memory, memory.peak - most + least, sent, round(pooled - beyond_state))
-        return stage, Work(each, once, _elements(parameters) / bucket), parameters
+        dense, experts = _exchanged(parameters, parallel, parallel.replicas, gradients=True)
+        return stage, Work(each, once, _elements(parameters) / bucket, experts / (dense + experts or 1)), parameters
 
     def warning(self, config: RunConfig) -> str | None:
         """A warning if FP8 GEMMs would gain too little over 16-bit ones. `config` has been resolved."""
@@ -215,13 +236,19 @@ class Planner:
         if self.cluster is None or recipe.product == "native" or recipe.fp4 != "off":
             return None
         wide = replace(config, precision=replace(config.precision, recipe=Recipe(), dtype="bf16"))
-        kind = LayerKind(fp8=True, recomputed_in=int(config.training.recompute_granularity == "full"))
+        model = config.model
+        like = next((number for number in range(1, model.num_layers + 1) if model.has_experts(number)), 1)
+        kind = LayerKind(fp8=True, recomputed_in=int(config.training.recompute_granularity == "full"), like=like)
         prices = Prices.of(config, self.cluster)
         costs = [self._layer(each, kind)[0].each for each in (wide, config)]
         before, after = map(prices.busy, costs)
         if before / after >= PAYING_SPEED_UP:
             return None
-        model = config.model
+        if model.num_experts is not None:
+            return (
+                f"FP8 does not pay in speed for these experts: a layer is projected at {before / after:.2f} times "
+                "BF16's. Memory and traffic still shrink; for speed, try --optimize-for speed or a larger micro-batch."
+            )
         tokens = config.training.micro_batch_size * model.seq_length // config.parallel.context_parallel_size
         attention = prices.by_operator(costs[0].demands).get("attention", 0.0)
         if attention < min(before, after) and (before - attention) / (after - attention) >= PAYING_SPEED_UP:
@@ -250,18 +277,38 @@ def _with_layers(small: Sequence[Held], layers: Sequence[Held]) -> tuple[Held, .
     return *small[: inside[0]], *layers, *small[inside[-1] + 1 :]
 
 
+def _shards(parallel: ParallelConfig, *, of_experts: bool) -> int:
+    """The ranks among which a parameter's masters and moments are divided."""
+    return (parallel.expert_replicas if of_experts else parallel.replicas) if parallel.use_distributed_optimizer else 1
+
+
+def _exchanged(
+    parameters: Sequence[Held], parallel: ParallelConfig, replicas: int, *, gradients: bool
+) -> tuple[float, float]:
+    """The elements that a rank would send of its dense parameters and of its experts, in a job of so many `replicas`.
+
+    Of n, a rank sends all but its own nth, and one more nth of each gradient that has a single owner. Among many, a
+    sharded job forwards that much of every gradient and weight.
+    """
+    sharded = parallel.use_distributed_optimizer
+    of_experts = replicas * parallel.tensor_model_parallel_size // parallel.expert_ranks
+
+    def sent(held: Held, ranks: int) -> float:
+        forwarded = sharded and (ranks > MOST_DIRECT_RANKS or (gradients and held.one_scale))
+        return held.rows * held.columns * (1 - 1 / ranks) * (1 + forwarded / ranks)
+
+    dense = sum(sent(held, replicas) for held in parameters if not held.of_experts)
+    return dense, sum(sent(held, of_experts) for held in parameters if held.of_experts)
+
+
 def _among_all_replicas(traced: Cost, parameters: Sequence[Held], parallel: ParallelConfig) -> Cost:
-    """A miniature has few replicas. Of n, a rank sends all but its own nth, and one more nth of each gradient that has
-    a single owner. Among many, a sharded job forwards that much of every gradient and weight."""
-    owned = _elements([held for held in parameters if held.one_scale and parallel.use_distributed_optimizer])
-
-    def share(ranks: int, single_owner: float) -> float:
-        all_forwarded = ranks > MOST_DIRECT_RANKS and parallel.use_distributed_optimizer
-        return (1 - 1 / ranks) * (1 + (1 if all_forwarded else single_owner) / ranks)
-
+    """A miniature has few replicas."""
     if (few := traced_replicas(parallel)) == parallel.replicas:
         return traced
-    gradients, weights = (
-        share(parallel.replicas, part) / share(few, part) for part in (owned / _elements(parameters), 0)
-    )
-    return replace(traced, gradients=traced.gradients * gradients, weights=traced.weights * weights)
+
+    def growth(*, gradients: bool) -> float:
+        real, small = (sum(_exchanged(parameters, parallel, n, gradients=gradients)) for n in (parallel.replicas, few))
+        return real / small
+
+    gradients, weights = traced.gradients * growth(gradients=True), traced.weights * growth(gradients=False)
+    return replace(traced, gradients=gradients, weights=weights)

@@ -14,7 +14,7 @@ import torch
 from fp8 import _torch_private as private
 from fp8._torch_private import FakeTensor, TorchDispatchMode
 from megatron.fp8lm.planning.cluster import Cluster
-from megatron.fp8lm.planning.cost import Demand, Launch, reference_seconds
+from megatron.fp8lm.planning.cost import Demand, Launch, Wait, reference_seconds
 from megatron.fp8lm.planning.roofline import demand_of
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, FakeTensor})
@@ -97,6 +97,7 @@ class Recorder(TorchDispatchMode):
         self.live_by_stream: Counter[object] = Counter()
         self.peak_by_stream: Counter[object] = Counter()
         self._stream: object = None
+        self._caught_up = 0  # the number of demands when the host was last no further on than the GPU
         self._storages: dict[int, weakref.ref[Any]] = {}
 
     @property
@@ -111,6 +112,16 @@ class Recorder(TorchDispatchMode):
     @property
     def aside_seconds(self) -> float:
         return 0.0 if self._outcomes is None else reference_seconds(self.aside_demands, self._outcomes.cluster)
+
+    def begin_pass(self) -> None:
+        self._caught_up = len(self.demands)
+
+    def wait(self) -> None:
+        """The host reads a value from the GPU."""
+        if self._outcomes is not None:
+            since_last: Any = tuple(self.demands[self._caught_up :])
+            self.demands.append(Wait(since_last))
+            self.begin_pass()
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

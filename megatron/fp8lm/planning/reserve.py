@@ -49,6 +49,17 @@ def nccl_groups(config: RunConfig, cluster: Cluster) -> list[int]:
             groups.append(int(together == stages))
         if tensor > 1 and not (replicas > 1 and parallel.use_distributed_optimizer):
             groups.append(0)  # for the gradient norm
+    return groups + (_expert_groups(config, cluster) if config.model.num_experts else [])
+
+
+def _expert_groups(config: RunConfig, cluster: Cluster) -> list[int]:
+    parallel = config.parallel
+    holders, replicas = parallel.expert_ranks, parallel.expert_replicas
+    near = cluster.in_node(replicas, holders)
+    groups = [cluster.in_node(holders, 1) - 1] if holders > 1 else []
+    if holders != parallel.tensor_model_parallel_size:  # or else the dense parameters' groups serve
+        groups += [near - 1] * (replicas > 1) + [0, 0] * (1 < near < replicas)
+        groups += [0] * (holders > 1 and not (replicas > 1 and parallel.use_distributed_optimizer))  # for the norm
     return groups
 
 

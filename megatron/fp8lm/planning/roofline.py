@@ -17,7 +17,8 @@ from megatron.fp8lm.planning.cluster import Cluster
 from megatron.fp8lm.planning.cost import Collective, Launch, Unit, reference_seconds
 
 _ADDING_PRODUCTS = frozenset({"addmm", "baddbmm", "add_product"})  # their first argument is the addend
-_PRODUCTS = _ADDING_PRODUCTS | {"mm", "bmm", "_scaled_mm", "_scaled_mm_v2"}
+_GROUPED_PRODUCTS = frozenset({"_grouped_mm", "_scaled_grouped_mm"})
+_PRODUCTS = _ADDING_PRODUCTS | _GROUPED_PRODUCTS | {"mm", "bmm", "_scaled_mm", "_scaled_mm_v2"}
 # Our kernels return nothing, and these also read what they write.
 _UPDATING = frozenset({"accumulate", "add_product", "adamw", "adamw_many", "multiply_many", "cross_entropy"})
 _PICKING = frozenset({"index_select", "gather", "index", "embedding"})  # these read as much as they return
@@ -49,10 +50,12 @@ def _gemm(name: str, arguments: dict[str, Any], gpu: Gpu) -> tuple[Unit, float]:
     args = list(arguments.values())
     a, b = args[1:3] if name in _ADDING_PRODUCTS else args[:2]
     flops = 2 * a.numel() * (2 if a.dtype is torch.float4_e2m1fn_x2 else 1) * b.shape[-1]
+    grouped = name in _GROUPED_PRODUCTS
     if a.element_size() > 1:
-        return "bf16", flops / ((gpu.bf16_tflops if a.element_size() == 2 else gpu.plain_tflops) * 1e12)
+        peak = gpu.bf16_tflops if a.element_size() == 2 else gpu.plain_tflops
+        return "grouped_bf16" if grouped else "bf16", flops / (peak * 1e12)
     assert gpu.fp8_tflops is not None, "the recipe was resolved for this GPU"
-    return _scaled_unit(arguments), flops / (gpu.fp8_tflops * 1e12)
+    return "grouped_fp8" if grouped else _scaled_unit(arguments), flops / (gpu.fp8_tflops * 1e12)
 
 
 def _attention_seconds(name: str, args: Sequence[Any], gpu: Gpu) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron.fp8lm.config import ModelConfig, RunConfig
+from megatron.fp8lm.config.experts import EXPERT, EXPERT_TENSOR
 from megatron.fp8lm.config.pipeline import UNEVEN
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.planning.job import (
@@ -54,11 +55,24 @@ def _splits(job: Job, planner: Planner) -> Iterator[tuple[str, int]]:
     for tensor in [given.tensor_model_parallel_size] if TENSOR in job.given else reversed(tensors):
         depths = [given.pipeline_model_parallel_size] if PIPELINE in job.given else _divisors(job.gpus // tensor)
         for stages in depths:
-            split = joined(choices(job, TENSOR, [tensor])[0], choices(job, PIPELINE, [stages])[0])
-            yield split, stages
-            for context in () if CONTEXT in job.given else _divisors(job.gpus // (tensor * stages))[1:]:
-                if base.model.seq_length >= context * LEAST_CONTEXT_TOKENS:
-                    yield joined(split, *choices(job, CONTEXT, [context])), stages
+            ranks = job.gpus // stages
+            contexts = [
+                size for size in _divisors(ranks // tensor) if size * LEAST_CONTEXT_TOKENS <= base.model.seq_length
+            ]
+            dense = joined(choices(job, TENSOR, [tensor])[0], choices(job, PIPELINE, [stages])[0])
+            for context in dict.fromkeys(["", *choices(job, CONTEXT, contexts[1:])]):
+                for experts in _expert_splits(job, base.model, ranks):
+                    yield joined(dense, context, experts), stages
+
+
+def _expert_splits(job: Job, model: ModelConfig, ranks: int) -> list[str]:
+    """Flags for a stage's `ranks`. Experts are divided only once they cannot be dealt any further."""
+    if model.num_experts is None:
+        return [""]
+    splits = [(size, 1) for size in _divisors(math.gcd(model.num_experts, ranks))]
+    splits += [(splits[-1][0], shards) for shards in _divisors(ranks // splits[-1][0])[1:] if shards <= 8]
+    flags = (joined(*choices(job, EXPERT, [size]), *choices(job, EXPERT_TENSOR, [shards])) for size, shards in splits)
+    return list(dict.fromkeys(flags))
 
 
 def _hope(job: Job, flags: str, planner: Planner) -> tuple[RunConfig, float] | None:
@@ -99,6 +113,9 @@ def _scaled(model: ModelConfig, heads: int, tensor: int) -> tuple[str, int]:
     scale, unit = heads / model.num_attention_heads, 16 * tensor
     flags = f"--hidden-size {round(model.hidden_size * scale)} --num-attention-heads {heads} "
     flags += f"--ffn-hidden-size {max(1, round(model.ffn_hidden_size * scale / unit)) * unit}"
+    for key in ("moe_ffn_hidden_size", "moe_shared_expert_intermediate_size"):
+        if width := getattr(model, key):
+            flags += f" --{key.replace('_', '-')} {max(1, round(width * scale / unit)) * unit}"
     if model.num_query_groups != model.num_attention_heads:
         flags += f" --num-query-groups {model.num_query_groups}"
     return flags, max(1, round(model.num_layers * scale))
@@ -113,6 +130,9 @@ def largest_model(job: Job, planner: Planner) -> Found | None:
     base, splits = reference(job), list(_splits(job, planner))
     if job.given & UNEVEN:
         raise UserError("--largest chooses the number of layers, so it cannot keep uneven pipeline stages")
+    for key in ("moe_layer_freq", "window_attn_skip_freq"):
+        if isinstance(getattr(base.model, key), tuple):
+            raise UserError(f"--largest chooses the number of layers, so --{key.replace('_', '-')} cannot be a list")
     model, micro_batch = base.model, choices(job, MICRO, [1])[0]
     tensor = base.parallel.tensor_model_parallel_size
     if TENSOR not in job.given:

@@ -7,6 +7,7 @@ which CUDA has a fused operator are pointed at it.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 from unittest import mock
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 
 from fp8 import _torch_private as private
 from fp8.distributed.link import Link, Pending, Stages
+from fp8.experts.forecast import Forecast, even_counts
 from megatron.fp8lm.planning.cost import Collective, Launch, Transfer
 from megatron.fp8lm.planning.recorder import Recorder
 
@@ -49,6 +51,24 @@ def cuda_operators() -> Iterator[None]:
     )
     with fused, no_autocast:
         yield
+
+
+class TracedRouting(Forecast):
+    """Records the host's waits. This rank's experts get `imbalance` times their share, or all that they could."""
+
+    def __init__(self, recorder: Recorder, imbalance: float) -> None:
+        self._recorder, self._imbalance = recorder, imbalance
+
+    def counts(self, choices: int, experts: int) -> list[int]:
+        self._recorder.wait()
+        return super().counts(choices, experts)
+
+    def traffic(self, tokens: int, top_k: int, experts: int, ranks: int) -> tuple[list[int], list[int], list[int]]:
+        self._recorder.wait()
+        sent, received, counts = super().traffic(tokens, top_k, experts, ranks)
+        received = [min(tokens, math.ceil(rows * self._imbalance)) for rows in received]
+        choices = min(tokens * ranks * min(top_k, experts), math.ceil(sum(counts) * self._imbalance))
+        return sent, received, even_counts(choices, experts)
 
 
 class _Transfer:

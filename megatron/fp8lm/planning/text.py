@@ -56,6 +56,8 @@ def _micro_batch(each: MicroBatch) -> str:
     gemms = sum(seconds for name, seconds in each.gpu.items() if name.startswith("gemm_"))
     parts = {"GEMMs": gemms, "attention": each.gpu.get("attention", 0), "tensor link": each.gpu.get("tensor_link", 0)}
     parts["context link"] = each.gpu.get("context_link", 0)
+    parts["expert link"] = each.gpu.get("experts_link", 0)
+    parts["idle for the host"] = each.gpu.get("idle", 0)
     parts["other kernels"] = gpu - sum(parts.values())
     shares = ", ".join(f"{name} {seconds / gpu:.0%}" for name, seconds in parts.items() if seconds)
     return f"GPU {1000 * gpu:,.1f} ms ({shares}); host {1000 * each.host:,.1f} ms" + ", the limit" * (each.host > gpu)
@@ -94,8 +96,13 @@ def describe(plan: Plan) -> str:
         + (f" x context {parallel.context_parallel_size} ({parallel.cp_comm_type})" if parallel.cp_comm_type else "")
         + f" x data {parallel.data_parallel_size}; micro-batch {config.training.micro_batch_size} of "
         f"{config.training.batches.largest:,} samples",
-        "peak memory": _verdict(plan),
     }
+    if config.model.num_experts is not None:
+        head["experts"] = (
+            f"expert-tensor {parallel.expert_tensor_parallel_size} x expert {parallel.expert_model_parallel_size} x "
+            f"expert-data {parallel.expert_replicas}"
+        )
+    head["peak memory"] = _verdict(plan)
     if plan.reserve is not None and plan.cluster is not None and plan.cluster.assumptions.usable is None:
         names = "CUDA context", "NCCL", "streams' pools", "gaps"
         head["reserved"] = ", ".join(f"{n} {size(b)}" for n, b in zip(names, astuple(plan.reserve), strict=True) if b)
@@ -110,6 +117,8 @@ def describe_layouts(plans: Sequence[Plan]) -> str:
     columns = {"tensor": "tensor", "pipeline": "pipeline", "chunks": "virtual"}
     if any(plan.config.parallel.context_parallel_size > 1 for plan in plans):
         columns["context"] = "context"
+    if any(plan.config.model.num_experts for plan in plans):
+        columns |= {"expert": "expert", "expert-tensor": "expert_tensor"}
     columns |= {"data": "data", "micro-batch": "micro_batch_size", "recompute": "recompute"}
     rows = [[*columns, "peak memory", "tokens/s"]]
     for plan in plans:

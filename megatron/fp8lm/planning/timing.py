@@ -18,18 +18,21 @@ def busy_seconds(cost: Cost, cluster: Cluster) -> float:
     return max(cost.seconds, cost.launches * cluster.assumptions.launch_us / 1e6)
 
 
-def _replica_seconds(sent: float, messages: float, config: RunConfig, cluster: Cluster, *, one_hop: bool) -> float:
-    """Replicas exchange within their node first, so that what leaves a node leaves it once."""
+def _replica_seconds(
+    sent: float, messages: float, stride: int, config: RunConfig, cluster: Cluster, *, one_hop: bool
+) -> float:
+    """Replicas lie `stride` ranks apart. They exchange within their node first, so that data leaves a node once."""
     parallel = config.parallel
-    tensor, replicas, ranks = parallel.tensor_model_parallel_size, parallel.replicas, parallel.world_size
+    ranks, span = parallel.world_size, parallel.world_size // parallel.pipeline_model_parallel_size
     if not sent:
         return 0.0
-    near, far = cluster.replicas_in_node(parallel), sent / cluster.bytes_per_s(tensor * replicas, ranks)
+    replicas = span // stride
+    near, far = cluster.in_node(replicas, stride), sent / cluster.bytes_per_s(span, ranks)
     latency = messages * cluster.latency(replicas, near)
     if replicas <= near or replicas % near:
         return latency + far
     crossing = (replicas - near if one_hop else replicas // near - 1) / (replicas - 1)
-    return latency + far * crossing + sent * (1 - crossing) / cluster.bytes_per_s(tensor * near, ranks)
+    return latency + far * crossing + sent * (1 - crossing) / cluster.bytes_per_s(stride * near, ranks)
 
 
 def _exchange_seconds(work: Work, micro_batch: float, config: RunConfig, cluster: Cluster) -> float:
@@ -40,8 +43,14 @@ def _exchange_seconds(work: Work, micro_batch: float, config: RunConfig, cluster
     """
     parallel, once, prices = config.parallel, work.once, Prices.of(config, cluster)
     autoscale, buckets = config.precision.recipe.grad_reduce == "autoscale", max(1.0, work.buckets)
-    gradients = _replica_seconds(once.gradients, buckets, config, cluster, one_hop=autoscale)
-    weights = _replica_seconds(once.weights, buckets, config, cluster, one_hop=False)
+    groups = (1 - work.of_experts, parallel.tensor_model_parallel_size), (work.of_experts, parallel.expert_ranks)
+    gradients, weights = (
+        sum(
+            _replica_seconds(sent * share, buckets * share, stride, config, cluster, one_hop=one_hop)
+            for share, stride in groups
+        )
+        for sent, one_hop in ((once.gradients, autoscale), (once.weights, False))
+    )
     covers = (
         (gradients, (1 - _FORWARD_SHARE) * parallel.overlap_grad_reduce),
         (weights, _FORWARD_SHARE * parallel.overlap_param_gather),

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from fp8._torch_private import FakeTensorMode
+from fp8.distributed.link import Link
 from fp8.formats import Block
 from fp8.fp4.gemms import Fp4Product
 from fp8.fp4.matmul import Route
@@ -25,12 +26,13 @@ from fp8.parameter.restore import stored_parts
 from fp8.parameter.state import ParameterState
 from fp8.parameter.tensors import empty_parameter
 from megatron.fp8lm.config.schema import RunConfig
+from megatron.fp8lm.model.experts.routed import Experts
 from megatron.fp8lm.model.parameters import Entry
 from megatron.fp8lm.parallel.topology import Topology, pretend
 from megatron.fp8lm.planning.cost import Cost, Tally
 from megatron.fp8lm.planning.miniature import micro_batches
 from megatron.fp8lm.planning.recorder import Outcomes, Recorder
-from megatron.fp8lm.planning.stand_ins import GpuLink, MeanLink, cuda_operators
+from megatron.fp8lm.planning.stand_ins import GpuLink, MeanLink, TracedRouting, cuda_operators
 from megatron.fp8lm.tokenizer.null import NullTokenizer
 from megatron.fp8lm.training.dry_run import first_rank, trace_step
 from megatron.fp8lm.training.trainer import Trainer
@@ -51,6 +53,7 @@ class Held:
     count: int
     saved_values: int
     saved_moments: int
+    of_experts: bool = False
 
 
 def held_for(entry: Entry) -> Held:
@@ -69,6 +72,7 @@ def held_for(entry: Entry) -> Held:
         count=count,
         saved_values=sum(saved.values()) - moments,
         saved_moments=moments,
+        of_experts=entry.partition.of_experts,
     )
 
 
@@ -101,6 +105,7 @@ class Trace:
     each: Cost  # for each micro-batch
     once: Cost
     stream_pools: int = 0  # the sum of the peaks of the links' streams
+    loop_reasons: frozenset[str] = frozenset()  # why experts are not multiplied in one grouped call
 
 
 @dataclass
@@ -136,6 +141,7 @@ class _Timeline:
         if self.spans:
             self.spans[-1].peak = recorder.peak
             self.spans[-1].computing_peak = recorder.peak_by_stream[None]
+        recorder.begin_pass()
         recorder.peak = recorder.live
         recorder.peak_by_stream[None] = recorder.live_by_stream[None]
         sent: dict[str, Any] = {name: meter.sent for name, meter in self._meters.items()}
@@ -145,15 +151,23 @@ class _Timeline:
 
 
 def _stand_ins(topology: Topology, recorder: Recorder, gpu: Outcomes | None, **speeds: float | None) -> Topology:
-    links: dict[str, Any] = {}
-    for name in ("tensor", "context", "gradients", "weights", "tied"):
-        if (link := getattr(topology, name)) is None:
-            continue
-        if gpu is None:
-            links[name] = MeanLink(link.group, link.meter)
-        else:
-            links[name] = GpuLink(link, recorder, speeds.get(name), name=name)
+    def stand_in(link: Link, name: str) -> Link:
+        return MeanLink(link.group, link.meter) if gpu is None else GpuLink(link, recorder, speeds.get(name), name=name)
+
+    named = {name: getattr(topology, name) for name in ("tensor", "context", "gradients", "weights", "tied")}
+    links: dict[str, Any] = {name: stand_in(link, name) for name, link in named.items() if link is not None}
+    if (experts := topology.experts) is not None:
+        links["experts"] = replace(
+            experts,
+            tokens=stand_in(experts.tokens, "experts"),
+            gradients=stand_in(experts.gradients, "gradients"),
+            weights=stand_in(experts.weights, "weights"),
+        )
     return replace(topology, **links)
+
+
+def _experts(trainer: Trainer) -> list[Experts]:
+    return [module for chunk in trainer.model.chunks for module in chunk.modules() if isinstance(module, Experts)]
 
 
 @contextlib.contextmanager
@@ -164,6 +178,7 @@ def watched_trainer(
     gpu: Outcomes | None,
     tensor_speed: float | None,
     context_speed: float | None = None,
+    expert_speed: float | None = None,
 ) -> Iterator[tuple[Trainer, Recorder]]:
     """The first rank of a pipeline stage: on a CPU, or on a GPU with links of so many bytes a second."""
     parallel, recorder = config.parallel, Recorder(gpu)
@@ -176,9 +191,12 @@ def watched_trainer(
         topology = stack.enter_context(pretend(parallel, first_rank(parallel, stage), device))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True) if gpu is None else cuda_operators())
         stack.enter_context(recorder)
-        topology = _stand_ins(topology, recorder, gpu, tensor=tensor_speed, context=context_speed)
+        topology = _stand_ins(topology, recorder, gpu, tensor=tensor_speed, context=context_speed, experts=expert_speed)
         trainer = Trainer(config, NullTokenizer(vocab_size), topology)
         if gpu is not None:
+            for experts in _experts(trainer):
+                experts.forecast = TracedRouting(recorder, gpu.cluster.assumptions.imbalance)
+                experts.choose_gemms(gpu.cluster.gpu)
             trainer.optimizer.load_scaling_state({})  # delayed scales, as in every step but the first
             for product in trainer.model.products().values():
                 if isinstance(product, Fp4Product):
@@ -193,10 +211,14 @@ def trace(
     gpu: Outcomes | None,
     tensor_speed: float | None,
     context_speed: float | None = None,
+    expert_speed: float | None = None,
 ) -> Trace:
     """A whole step of `watched_trainer`."""
     count = micro_batches(config)
-    with watched_trainer(config, vocab_size, stage, gpu, tensor_speed, context_speed) as (trainer, recorder):
+    with watched_trainer(config, vocab_size, stage, gpu, tensor_speed, context_speed, expert_speed) as (
+        trainer,
+        recorder,
+    ):
         timeline = _Timeline(trainer, recorder)
         trace_step(trainer, count)
         timeline.begin("update")
@@ -227,4 +249,5 @@ def trace(
         each=each,
         once=replace(once, demands=update.demands, ends=(once - update).demands),
         stream_pools=sum(size for stream, size in recorder.peak_by_stream.items() if stream is not None),
+        loop_reasons=frozenset(each.obstacle for each in _experts(trainer) if each.obstacle and gpu is not None),
     )

@@ -18,6 +18,7 @@ ACCOUNTED = (
     "--pipeline-model-parallel-size 3 --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split"
 )
 CHUNKS = "--num-virtual-stages-per-pipeline-rank 2 --num-layers 8"
+EXPERTS = "--num-experts 8 --moe-ffn-hidden-size 256 --moe-aux-loss-coeff 0.01 --expert-model-parallel-size"
 EXTENDED = {  # GPUs, stage, flags
     "deep pipeline": (4, 0, "--opt-level O4 --pipeline-model-parallel-size 4 --num-layers 12 --global-batch-size 10"),
     "interleaved": (4, 0, f"--opt-level O4 {SP} {INTERLEAVED} --global-batch-size 8"),
@@ -27,6 +28,13 @@ EXTENDED = {  # GPUs, stage, flags
     "uneven chunks, BF16 dW": (3, 2, f"--opt-level O3 --no-fp8-wgrad {UNEVEN} 3 {CHUNKS} --global-batch-size 12"),
     "context": (12, 0, f"--opt-level O4 {SHARDED} {FOUR_PARTS} --num-layers 3 --global-batch-size 24"),
     "gathered context": (2, 0, f"--opt-level O3 {GATHERED} --reset-attention-mask --global-batch-size 8"),
+    "experts": (40, 0, f"--opt-level O4 {SHARDED} {EXPERTS} 4 --num-layers 3 --global-batch-size 160"),
+    "grouped experts among dense layers": (
+        8,
+        1,
+        f"--opt-level O3 --fp8-recipe guarded {SP} {PP} {EXPERTS} 2 --moe-layer-freq 2 --moe-layer-recompute "
+        "--disable-bias-linear --num-layers 8 --global-batch-size 16",
+    ),
     "layers of three kinds": (
         3,
         2,
