@@ -24,6 +24,8 @@ LOSS_SCALE = 512.0
 _VOCABULARIES = ("embedding.word_embeddings.", "output_layer.")
 _SHARED_FIELDS = """num_layers hidden_size num_attention_heads num_query_groups ffn_hidden_size normalization
     add_bias_linear add_qkv_bias"""
+_EXPERT_FIELDS = """moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_shared_expert_gate
+    moe_router_score_function moe_router_enable_expert_bias"""
 
 
 def state_of(weight: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -53,6 +55,8 @@ def write(
         parallel.tensor_model_parallel_size,
         parallel.pipeline_model_parallel_size,
         parallel.virtual_pipeline_model_parallel_size,
+        expert_model_parallel_size=parallel.expert_model_parallel_size,
+        expert_tensor_parallel_size=parallel.expert_tensor_parallel_size,
     )
     precision = {"bf16": dtype == "bf16", "fp16": dtype == "fp16"}
     chunks = _model_chunks(config, precision | (core or {}), adapt, distributed=layout is not None)
@@ -69,6 +73,7 @@ def write(
     state["optimizer"] = adam.sharded_state_dict(state, metadata=metadata)
     consumed = config.training.batches.samples_after(ITERATION)
     arguments = {"consumed_train_samples": consumed, "consumed_valid_samples": VALIDATED, "seed": config.training.seed}
+    arguments["expert_model_parallel_size"] = parallel.expert_model_parallel_size
     state |= {"args": argparse.Namespace(**arguments | (recorded or {})), "iteration": ITERATION}
     state |= {"opt_param_scheduler": scheduler.state_dict(), "checkpoint_version": 3.0}
     (folder := root / folder_name(ITERATION)).mkdir(parents=True, exist_ok=True)
@@ -85,7 +90,7 @@ def _model_chunks(
     from megatron.core import parallel_state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.transformer.transformer_config import TransformerConfig
 
     model, parallel = config.model, config.parallel
@@ -94,6 +99,7 @@ def _model_chunks(
         **{name: getattr(model, name) for name in _SHARED_FIELDS.split()},
         **{name: value for name, value in asdict(parallel).items() if name.endswith("model_parallel_size")},
         num_layers_in_first_pipeline_stage=parallel.decoder_first_pipeline_num_layers,
+        **_experts(config),
         gated_linear_unit=model.swiglu,
         pipeline_dtype=dtype,
         use_cpu_initialization=True,
@@ -105,7 +111,9 @@ def _model_chunks(
     for stage in range(virtual) if virtual else [None]:
         chunk = GPTModel(
             core,
-            get_gpt_layer_local_spec(normalization=model.normalization, qk_layernorm=core.qk_layernorm),
+            get_gpt_decoder_block_spec(
+                core, use_transformer_engine=False, normalization=model.normalization, vp_stage=stage
+            ),
             vocab_size=-(-(config.tokenizer.vocab_size or 0) // multiple) * multiple,
             max_sequence_length=model.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
@@ -118,6 +126,7 @@ def _model_chunks(
             where = (name, stage, parallel_state.get_pipeline_model_parallel_rank())
             is_tied = chunk.share_embeddings_and_output_weights and name.startswith(_VOCABULARIES)
             shard = parallel_state.get_tensor_model_parallel_rank() * getattr(parameter, "tensor_model_parallel", 0)
+            shard = _expert_shard(name) if ".experts." in name else shard
             seed = zlib.crc32(repr((None if is_tied else where, shard)).encode())
             parameter.data.normal_(0, 0.05, generator=torch.Generator().manual_seed(seed))
         adapt(chunk)
@@ -128,6 +137,31 @@ def _model_chunks(
         )
         chunks.append(DistributedDataParallel(core, buckets, chunk, disable_bucketing=bool(stage)))
     return chunks
+
+
+def _experts(config: RunConfig) -> dict[str, Any]:
+    model, parallel = config.model, config.parallel
+    if model.num_experts is None:
+        return {}
+    return {
+        **{name: getattr(model, name) for name in _EXPERT_FIELDS.split()},
+        "num_moe_experts": model.num_experts,
+        "moe_layer_freq": model.moe_layer_freq if isinstance(model.moe_layer_freq, int) else list(model.moe_layer_freq),
+        "moe_grouped_gemm": False,
+        "moe_token_dispatcher_type": "allgather",
+        "expert_tensor_parallel_size": parallel.expert_tensor_parallel_size,
+        "activation_func": torch.nn.functional.silu if model.swiglu else torch.nn.functional.gelu,
+    }
+
+
+def _expert_shard(name: str) -> object:
+    from megatron.core import parallel_state
+
+    is_divided = not name.endswith("linear_fc2.bias")
+    return (
+        parallel_state.get_expert_model_parallel_rank(),
+        parallel_state.get_expert_tensor_parallel_rank() * is_divided,
+    )
 
 
 def _set_state(chained: Any) -> None:

@@ -35,6 +35,12 @@ TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 DEEP = "--num-layers 4 --micro-batch-size 2"
 INTERLEAVED = f"{PP} --num-layers-per-virtual-pipeline-stage 1"
 ZERO = "--use-distributed-optimizer"
+EP = "--expert-model-parallel-size 2"
+EXPERTS = "--num-experts 4 --moe-aux-loss-coeff 0.01 --moe-token-dispatcher-type alltoall --no-moe-grouped-gemm"
+BIASED = """
+    --moe-layer-freq [0]+[1] --moe-router-score-function sigmoid --moe-router-enable-expert-bias
+    --moe-shared-expert-intermediate-size 32 --moe-shared-expert-gate
+"""
 BY_STEPS = "--train-iters 30 --global-batch-size 8 --lr-warmup-fraction 0.11"
 # Twelve steps of 4 samples, and then eighteen of 8. Thresholds count tokens.
 BY_SAMPLES = "--train-samples 192 --lr-warmup-samples 20 --step-batch-size-schedule '0:4 3072:8'"
@@ -74,6 +80,15 @@ ROUND_TRIPS = MappingProxyType(
             Layout(f"{INTERLEAVED} {ZERO}", 2),
             Layout(ZERO, 2),
             Layout(f"{PP} --decoder-first-pipeline-num-layers 1 {ZERO}", 2),
+        ),
+        "experts": RoundTrip(
+            f"{LLAMA} {BY_STEPS} {EXPERTS} --bf16",
+            Layout(f"{EP} {ZERO}", 2),
+            Layout(f"{PP} {ZERO}", 2),
+            Layout(f"{EP} {ZERO}", 2),
+        ),
+        "experts_biased_shared": RoundTrip(
+            f"{LLAMA} {BY_STEPS} {EXPERTS} {BIASED} --bf16", Layout(ZERO, 2), Layout(f"{EP} {ZERO}", 2), Layout()
         ),
         "plain_optimizer_fp16": RoundTrip(
             f"{LLAMA} {BY_STEPS} --fp16 --initial-loss-scale 1024 --loss-scale-window 4",

@@ -27,6 +27,7 @@ _SAMPLE_ORDER = ("seed", "seq_length", "data_path", "train_data_path", "split", 
 _CYCLIC_ORDER = ("data_sharding", "data_parallel_size", "micro_batch_size")
 # Recorded flags that Megatron compares with its own when it resumes, and that our configuration does not keep.
 _KEPT_ARGUMENTS = ("add_position_embedding", "tokenizer_type", "data_parallel_random_init")
+_LAYOUT = ("tensor_model_parallel_size", "expert_model_parallel_size", "expert_tensor_parallel_size")
 
 
 class MegatronCheckpoint(Checkpoint):
@@ -112,6 +113,7 @@ class MegatronCheckpoint(Checkpoint):
             "consumed_valid_samples": self.progress.consumed_valid_samples,
             "lr_warmup_steps": self.progress.scheduler.get("lr_warmup_steps"),
             "arguments": {name: value for name, value in kept.items() if isinstance(value, bool | str)},
+            "layout": {name: size for name in _LAYOUT if isinstance(size := self.arguments.get(name), int)},
         }
 
     def notices(self, config: RunConfig, vocab_size: int) -> Iterator[str]:

@@ -27,10 +27,16 @@ _EXPORT = (
         "what will load it (transformers); megatron-lm is the whole run, with its optimizer, for Megatron-LM's --load",
     ),
     Flag("--megatron-adam", Choice(("fused", "torch")), "the Adam that Megatron-LM will use (as it would choose here)"),
+    Flag(
+        "--megatron-expert-optimizer",
+        Choice(("separate", "shared")),
+        "separate if Megatron-LM will use expert parallelism (as it last did, or else as the run did)",
+    ),
     Flag("--dtype", Choice(("bf16", "fp16", "fp32", "fp8")), "of the weights (the run's); fp8 is for serving"),
     Flag("--shard-gigabytes", POSITIVE, "the size of a safetensors file, which is held in memory (2)"),
     Flag("--seq-length", SIZE, "stands for --max-position-embeddings where that is neither given nor recorded"),
 )
+_FOR_MEGATRON_LM = ("megatron_adam", "megatron_expert_optimizer")
 IMPORT = Command(
     "import-hf", "Make a checkpoint from a model of a family in docs/hugging-face.md.", (("model", _IMPORT),)
 )
@@ -61,7 +67,7 @@ def export_main(argv: Sequence[str]) -> None:
     if args["format"] == "megatron-lm":
         _export_run(args)
         return
-    args.refuse_without(False, "--format megatron-lm", "megatron_adam")
+    args.refuse_without(None, "--format megatron-lm", *_FOR_MEGATRON_LM)
     stock = args["format"] == "megatron-core"
     args.refuse_without(not stock, "--format transformers", "shard_gigabytes")
     args.refuse_without(not stock or args["dtype"] != "fp8", "--format transformers", "dtype")
@@ -82,8 +88,8 @@ def export_main(argv: Sequence[str]) -> None:
 
 def _export_run(args: Arguments) -> None:
     args.require("load")
-    taken = ("load", "ckpt_step", "output", "format", "dtype", "megatron_adam")
-    args.refuse_without(False, "another --format", *(key for key in args.given if key not in taken))
+    taken = ("load", "ckpt_step", "output", "format", "dtype", *_FOR_MEGATRON_LM)
+    args.refuse_without(None, "another --format", *(key for key in args.given if key not in taken))
     if args["dtype"] not in (None, "bf16", "fp16", "fp32"):
         args.errors.append(f"{args.show('dtype')} needs --format transformers")
     args.raise_errors()
@@ -92,4 +98,10 @@ def _export_run(args: Arguments) -> None:
     import_core()
     from megatron.fp8lm.convert.megatron_run import export_run
 
-    export_run(Path(args["load"]), args["ckpt_step"], Path(args["output"]), args["dtype"], args["megatron_adam"])
+    export_run(
+        Path(args["load"]),
+        args["ckpt_step"],
+        Path(args["output"]),
+        args["dtype"],
+        *(args[key] for key in _FOR_MEGATRON_LM),
+    )

@@ -15,6 +15,7 @@ import torch
 from fp8.recipe import Recipe
 from megatron.fp8lm.checkpoint import Checkpoint, checkpoints_in
 from megatron.fp8lm.checkpoint.directory import TRACKER
+from megatron.fp8lm.checkpoint.megatron_format.index import ROUTER_BIAS
 from megatron.fp8lm.config.schema import PrecisionConfig, RunConfig
 from megatron.fp8lm.convert import architectures, for_megatron, tokenizer_files, verification
 from megatron.fp8lm.convert.fp8_export import Fp8Export
@@ -77,7 +78,8 @@ def _rounded(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], dtype: 
     def values(name: str) -> torch.Tensor:
         shape = shapes[name]
         precise = checkpoint.values(name, range(shape[0]) if len(shape) > 1 else None)  # a stock vocabulary is padded
-        rounded = (precise + shift if shift and name.endswith("layernorm.weight") else precise).to(DTYPES[dtype])
+        precise = precise + shift if shift and name.endswith("layernorm.weight") else precise
+        rounded = precise if name.endswith(ROUTER_BIAS) else precise.to(DTYPES[dtype])
         if not all(bound.isfinite() for bound in rounded.aminmax()):
             fix = ": use --dtype bf16" if precise.isfinite().all() else ""
             raise UserError(f"{name} is not finite in {dtype}{fix}")

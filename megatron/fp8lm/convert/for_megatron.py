@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from types import MappingProxyType
@@ -23,13 +24,8 @@ from megatron.fp8lm.tokenizer import Tokenizer
 _RELEASE = "release"  # Megatron's name for weights that belong to no iteration
 _OBJECTS_FILE = "__0_1.distcp"
 # Modules that ask for an "extra state", under the local spec or Transformer Engine's. None means that there is none.
-_WITH_EXTRA_STATE = (
-    "self_attention.core_attention",
-    "self_attention.linear_qkv",
-    "self_attention.linear_proj",
-    "mlp.linear_fc1",
-    "mlp.linear_fc2",
-)
+_WITH_EXTRA_STATE = ("self_attention.core_attention", "self_attention.linear_qkv", "self_attention.linear_proj")
+_LINEARS = ("linear_fc1", "linear_fc2")
 _QK_NORMS = ("self_attention.q_layernorm", "self_attention.k_layernorm")  # they ask too, if the model has them
 # The settings of our model that megatron-core's GPT lacks, with the values at which it is the same model.
 _OURS_ALONE = MappingProxyType(
@@ -60,7 +56,7 @@ def write(
     tokenizer: Tokenizer,
 ) -> None:
     (release := folder / _RELEASE).mkdir()
-    pieces = (piece_of(name, shape, model.num_layers, values(name)) for name, shape in shapes.items())
+    pieces = (piece for name, shape in shapes.items() for piece in pieces_of(name, shape, model, values(name)))
     write_index(release, shards.write_shard(release, 0, pieces), model, 0, {})
     write_description(folder, model, tokenizer)
     (folder / TRACKER).write_text(_RELEASE)
@@ -71,17 +67,52 @@ def write(
             raise UserError(f"nothing was exported: {name} does not read back as it was written")
 
 
-def piece_of(
-    name: str, shape: tuple[int, ...], layers: int, values: torch.Tensor, row: int = 0, prefix: str = ""
-) -> shards.Piece:
-    """A parameter's rows from `row` on, under Megatron's key. All layers share one tensor, indexed by layer first."""
+def _layer_key(model: ModelConfig, layer: int) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    """A layer's prefix, and the sizes and indices before its tensors' own. Layers that are alike share tensors."""
+    if model.moe_layer_freq == 1:
+        return "decoder.layers.", (model.num_layers,), (layer,)
+    return f"decoder.layers.{layer}.", (), ()
+
+
+def pieces_of(
+    name: str, shape: tuple[int, ...], model: ModelConfig, values: torch.Tensor, row: int = 0, prefix: str = ""
+) -> Iterator[shards.Piece]:
+    """A parameter's rows from `row` on, under Megatron's key."""
     values, corner = (values.flatten(), (0,)) if len(shape) == 1 else (values, (row, 0))
     if (layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)) is None:
-        return shards.Piece(prefix + name, shape, corner, values)
-    key = layer[2]
+        yield shards.Piece(prefix + name, shape, corner, values)
+        return
+    start, sizes, indices = _layer_key(model, int(layer[1]))
+    key = layer[2].replace("mlp.experts.", "mlp.experts.experts.")
     for fused, plain in FUSED_NORMS:
         key = key.replace(plain, fused)
-    return shards.Piece(f"{prefix}decoder.layers.{key}", (layers, *shape), (int(layer[1]), *corner), values[None])
+    parts = [((*indices, *corner), values)]
+    if model.num_experts is not None and key.startswith("mlp.experts."):  # each has an index of its own
+        height, parts = shape[0] // model.num_experts, []
+        shape = model.num_experts, height, *shape[1:]
+        for expert in range(corner[0] // height, -(-(corner[0] + len(values)) // height)):
+            top = expert * height - corner[0]
+            parts.append(((*indices, expert, max(0, -top), *corner[1:]), values[max(0, top) : top + height]))
+    for offsets, data in parts:
+        yield shards.Piece(prefix + start + key, (*sizes, *shape), offsets, data[(None,) * (len(offsets) - data.dim())])
+
+
+def _extra_state_keys(model: ModelConfig) -> Iterator[str]:
+    def key(module: str, sizes: tuple[int, ...], indices: tuple[int, ...]) -> str:
+        return f"{module}._extra_state/shard_{'.'.join(map(str, indices or (0,)))}_{'.'.join(map(str, sizes or (1,)))}"
+
+    yield key("decoder.final_layernorm", (), ())
+    for layer in range(model.num_layers):
+        start, sizes, indices = _layer_key(model, layer)
+        modules = [*_WITH_EXTRA_STATE, *(_QK_NORMS if model.qk_layernorm else ())]
+        if model.num_experts is None or not model.has_experts(layer + 1):
+            modules += [f"mlp.{linear}" for linear in _LINEARS]
+        else:
+            shared = _LINEARS if model.moe_shared_expert_intermediate_size else ()
+            modules += ["pre_mlp_layernorm", *(f"mlp.shared_experts.{linear}" for linear in shared)]
+            for linear, expert in itertools.product(_LINEARS, range(model.num_experts)):
+                yield key(f"{start}mlp.experts.experts.{linear}", (*sizes, model.num_experts), (*indices, expert))
+        yield from (key(start + module, sizes, indices) for module in modules)
 
 
 def write_index(
@@ -92,13 +123,10 @@ def write_index(
     shared: Mapping[str, object],
 ) -> None:
     """All of a checkpoint but its tensors. `shared` is the state that is the same on all ranks."""
-    layers = model.num_layers
     torch.save([None], nothing := io.BytesIO())
-    norms = [module for module in _QK_NORMS if f"decoder.layers.{module}.weight" in tensors]
-    modules = (*_WITH_EXTRA_STATE, *norms)
-    keys = [f"decoder.layers.{m}._extra_state/shard_{i}_{layers}" for m in modules for i in range(layers)]
-    keys.append("decoder.final_layernorm._extra_state/shard_0_1")
-    objects = dict.fromkeys(keys, shards.Chunk((), (), _OBJECTS_FILE, 0, nothing.tell(), None))
+    objects = dict.fromkeys(_extra_state_keys(model), shards.Chunk((), (), _OBJECTS_FILE, 0, nothing.tell(), None))
+    if model.num_experts is not None:  # Transformer Engine's spec, unlike the local one, keeps this norm's own name
+        tensors = {**tensors, **{key.replace(*FUSED_NORMS[1]): tensor for key, tensor in tensors.items()}}
     # Megatron-LM reorders the QKV rows of a checkpoint whose version is below 2.
     files = torch_dist_files(tensors, iteration, objects, {"checkpoint_version": 3.0, **shared})
     for name, content in (files | {_OBJECTS_FILE: nothing.getvalue()}).items():

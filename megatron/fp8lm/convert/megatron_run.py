@@ -19,6 +19,7 @@ import torch
 from megatron.fp8lm.checkpoint import Checkpoint, checkpoints_in, shards
 from megatron.fp8lm.checkpoint.directory import TRACKER, folder_name
 from megatron.fp8lm.checkpoint.inheritance import model_values
+from megatron.fp8lm.checkpoint.megatron_format.index import ROUTER_BIAS
 from megatron.fp8lm.checkpoint.megatron_format.optimizer_state import PARTS
 from megatron.fp8lm.checkpoint.megatron_format.progress import LOSS_SCALE_FIELDS, SCHEDULE_FIELDS
 from megatron.fp8lm.checkpoint.reader import stripes
@@ -33,23 +34,35 @@ _MOST_TENSOR_RANKS = 8  # for which the vocabulary is padded in advance
 _MASTERS, _PLAIN_MASTERS = "optimizer.state.param.", "optimizer.state.fp32_param."
 
 
-def export_run(load: Path, step: int | None, output: Path, dtype: str | None, adam: str | None) -> None:
-    """`adam` is the kind that Megatron will use, "fused" or "torch"; by default, what it would choose here."""
+def export_run(
+    load: Path, step: int | None, output: Path, dtype: str | None, adam: str | None, expert_optimizer: str | None = None
+) -> None:
+    """`adam` is the kind that Megatron will use, "fused" or "torch"; by default, what it would choose here.
+
+    `expert_optimizer` is "separate" if Megatron will give the experts an optimizer of their own, and else "shared".
+    """
     checkpoint = _open(load, step)
     config, iteration = checkpoint.config(), checkpoint.run["state"]["iteration"]
     dtype, adam = dtype or config.precision.dtype, adam or _installed_adam()
+    if expert_optimizer is not None and config.model.num_experts is None:
+        raise UserError(f"--megatron-expert-optimizer needs a model with experts, and {checkpoint.directory} has none")
+    separate = _had_expert_optimizer(checkpoint) if expert_optimizer is None else expert_optimizer == "separate"
+    shared = _shared_state(checkpoint, adam, separate=separate)
     export = _Export(checkpoint, DTYPES[dtype])
     with staged(output, TRACKER, [checkpoint.directory / "SHA256SUMS"]) as folder:
         (directory := folder / folder_name(iteration)).mkdir()
         tensors = shards.write_shard(directory, 0, export.pieces())
         tensors |= {key.replace(_MASTERS, _PLAIN_MASTERS): tensor for key, tensor in tensors.items()}
-        for_megatron.write_index(directory, tensors, config.model, iteration, _shared_state(checkpoint, adam))
+        for_megatron.write_index(directory, tensors, config.model, iteration, shared)
         for_megatron.write_description(folder, config.model, checkpoint.tokenizer())
         (folder / TRACKER).write_text(str(iteration))
         export.check(MegatronCheckpoint(directory))
     print(f"exported {checkpoint.directory} to {output} in {dtype}, for Megatron-LM's --load; all reads back equal")
     if config.model.z_loss_coeff:
         print("Megatron-LM has no --z-loss-coeff, so it will go on without that term")
+    if checkpoint.has_optimizer and config.model.num_experts is not None:
+        needs = "needs" if separate else "cannot have"
+        print(f"Megatron {needs} expert parallelism to resume this optimizer: see --megatron-expert-optimizer")
     if not checkpoint.has_optimizer:
         print("it was saved with --no-save-optim, so Megatron needs --no-load-optim")
     elif adam == "fused":
@@ -68,6 +81,15 @@ def _open(load: Path, step: int | None) -> Checkpoint:
         raise UserError(f"{checkpoint.directory} holds weights and no run to resume: use --format megatron-core")
     for_megatron.check_model(checkpoint.config().model, for_megatron_lm=True)
     return checkpoint
+
+
+def _had_expert_optimizer(checkpoint: Checkpoint) -> bool:
+    """Under the layout in which Megatron last ran this model, or else under the run's."""
+    config = checkpoint.config()
+    layout = checkpoint.run.get("megatron", {}).get("layout") or asdict(config.parallel)
+    tensor = layout.get("tensor_model_parallel_size") or 1
+    divided = (layout.get("expert_tensor_parallel_size") or tensor) != tensor
+    return config.model.num_experts is not None and ((layout.get("expert_model_parallel_size") or 1) > 1 or divided)
 
 
 def _installed_adam() -> str:
@@ -93,12 +115,12 @@ class _Export:
             shape = parameter.shape
             if name in _VOCABULARIES:
                 shape = (_round_up(shape[0], self._model.make_vocab_size_divisible_by * _MOST_TENSOR_RANKS), shape[1])
-            piece = functools.partial(for_megatron.piece_of, name, shape, self._model.num_layers)
+            pieces = functools.partial(for_megatron.pieces_of, name, shape, self._model)
             for part, row, values in self._stripes(name, shape):
                 if part == "master":
-                    yield piece(self._weight(name, values), row)
-                if self._checkpoint.has_optimizer:
-                    yield piece(values, row, _MASTERS if part == "master" else f"optimizer.state.{part}.")
+                    yield from pieces(self._weight(name, values), row)
+                if self._checkpoint.has_optimizer and not name.endswith(ROUTER_BIAS):
+                    yield from pieces(values, row, _MASTERS if part == "master" else f"optimizer.state.{part}.")
 
     def check(self, written: MegatronCheckpoint) -> None:
         if self._checkpoint.has_optimizer:
@@ -124,7 +146,7 @@ class _Export:
                 yield part, rows.start, (total / height).float().expand(len(rows), width)
 
     def _weight(self, name: str, master: torch.Tensor) -> torch.Tensor:
-        weight = master.to(self._dtype)
+        weight = master if name.endswith(ROUTER_BIAS) else master.to(self._dtype)
         if not weight.isfinite().all():
             raise UserError(f"{name} is not finite in {self._dtype}: export an earlier checkpoint with --ckpt-step")
         return weight
@@ -138,7 +160,7 @@ def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _shared_state(checkpoint: Checkpoint, adam: str) -> dict[str, Any]:
+def _shared_state(checkpoint: Checkpoint, adam: str, *, separate: bool) -> dict[str, Any]:
     """What Megatron keeps in `common.pt`."""
     state = checkpoint.run["state"]
     shared: dict[str, Any] = {
@@ -155,7 +177,8 @@ def _shared_state(checkpoint: Checkpoint, adam: str) -> dict[str, Any]:
         scheduler["lr_warmup_steps"] = warmup  # Megatron leaves a fraction's unrounded, and compares it exactly
     shared["opt_param_scheduler"] = scheduler
     if checkpoint.has_optimizer:
-        shared["optimizer"] = _optimizer_state(checkpoint, adam)
+        dense, experts = (_optimizer_state(checkpoint, adam, of_experts=each) for each in (False, True))
+        shared["optimizer"] = {0: dense, 1: experts} if separate else dense
     return shared
 
 
@@ -169,6 +192,11 @@ def _arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     embeddings = checkpoint.parameters[_VOCABULARIES[0]].shape[0]
     return {
         **model_values(model),
+        "moe_layer_freq": model.moe_layer_freq if isinstance(model.moe_layer_freq, int) else list(model.moe_layer_freq),
+        **{
+            name: _one_or_list(getattr(model, name))
+            for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
+        },
         **{name: value for name, value in asdict(config.tokenizer).items() if value is not None},
         "layernorm_epsilon": model.norm_epsilon,
         "layernorm_zero_centered_gamma": model.apply_layernorm_1p,
@@ -187,7 +215,11 @@ def _arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _optimizer_state(checkpoint: Checkpoint, adam: str) -> dict[str, Any]:
+def _one_or_list(values: tuple[object, ...]) -> object:
+    return values[0] if len(values) == 1 else list(values)
+
+
+def _optimizer_state(checkpoint: Checkpoint, adam: str, *, of_experts: bool) -> dict[str, Any]:
     """The state dicts of the FP32, the mixed-precision and the distributed optimizer in one, without their tensors."""
     settings, state = checkpoint.config().optimizer, checkpoint.run["state"]
     steps = max(parameter.steps for parameter in checkpoint.parameters.values())
@@ -195,7 +227,7 @@ def _optimizer_state(checkpoint: Checkpoint, adam: str) -> dict[str, Any]:
         **{name: state["schedule"][name] for name in ("max_lr", "min_lr")},
         "wd_mult": 1.0,
         "lr_mult": 1.0,
-        "is_expert_parallel": False,
+        "is_expert_parallel": of_experts,
         "is_decoupled_lr": False,
         "lr": 0.0,
         "weight_decay": 0.0,  # the scheduler sets these as it loads

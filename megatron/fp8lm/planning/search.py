@@ -30,6 +30,7 @@ from megatron.fp8lm.planning.planner import Planner
 MICRO_BATCHES = (1, 2, 4, 8, 16, 32)
 MOST_CHUNKS = 4  # of an interleaved stage
 LEAST_CONTEXT_TOKENS = 4096  # of a sequence on each context-parallel rank; shorter shards save little memory
+_REFINED = 2  # layouts with which the other splits of the experts are tried
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,10 @@ def _divisors(number: int) -> list[int]:
 
 
 def _splits(job: Job, planner: Planner) -> Iterator[tuple[str, int]]:
-    """Flags for each way to split a model, with its number of stages. Tensor parallelism is up to 8, in a node."""
+    """Flags for each way to split a model but for its experts, with its number of stages.
+
+    Tensor parallelism is up to 8, in a node.
+    """
     assert job.gpus is not None and planner.cluster is not None
     base = reference(job)
     given = base.parallel
@@ -55,24 +59,30 @@ def _splits(job: Job, planner: Planner) -> Iterator[tuple[str, int]]:
     for tensor in [given.tensor_model_parallel_size] if TENSOR in job.given else reversed(tensors):
         depths = [given.pipeline_model_parallel_size] if PIPELINE in job.given else _divisors(job.gpus // tensor)
         for stages in depths:
-            ranks = job.gpus // stages
-            contexts = [
-                size for size in _divisors(ranks // tensor) if size * LEAST_CONTEXT_TOKENS <= base.model.seq_length
-            ]
-            dense = joined(choices(job, TENSOR, [tensor])[0], choices(job, PIPELINE, [stages])[0])
-            for context in dict.fromkeys(["", *choices(job, CONTEXT, contexts[1:])]):
-                for experts in _expert_splits(job, base.model, ranks):
-                    yield joined(dense, context, experts), stages
+            split = joined(choices(job, TENSOR, [tensor])[0], choices(job, PIPELINE, [stages])[0])
+            yield split, stages
+            for context in () if CONTEXT in job.given else _divisors(job.gpus // (tensor * stages))[1:]:
+                if base.model.seq_length >= context * LEAST_CONTEXT_TOKENS:
+                    yield joined(split, *choices(job, CONTEXT, [context])), stages
 
 
-def _expert_splits(job: Job, model: ModelConfig, ranks: int) -> list[str]:
-    """Flags for a stage's `ranks`. Experts are divided only once they cannot be dealt any further."""
-    if model.num_experts is None:
-        return [""]
-    splits = [(size, 1) for size in _divisors(math.gcd(model.num_experts, ranks))]
-    splits += [(splits[-1][0], shards) for shards in _divisors(ranks // splits[-1][0])[1:] if shards <= 8]
-    flags = (joined(*choices(job, EXPERT, [size]), *choices(job, EXPERT_TENSOR, [shards])) for size, shards in splits)
-    return list(dict.fromkeys(flags))
+def _expert_splits(job: Job, planner: Planner, experts: int | None, stages: int) -> tuple[list[str], list[str]]:
+    """Flags for the likeliest ways to split the experts, over a node and over a whole stage, and for the other ways.
+
+    Experts are divided only once they cannot be dealt any further.
+    """
+    assert job.gpus is not None and planner.cluster is not None
+    if experts is None:
+        return [""], []
+
+    def flags(size: int, shards: int = 1) -> str:
+        return joined(*choices(job, EXPERT, [size]), *choices(job, EXPERT_TENSOR, [shards]))
+
+    ranks = job.gpus // stages
+    widest = math.gcd(experts, ranks)
+    likeliest = dict.fromkeys([flags(math.gcd(widest, planner.cluster.gpus_per_node)), flags(widest)])
+    others = [*map(flags, _divisors(widest)), *(flags(widest, n) for n in _divisors(ranks // widest) if n <= 8)]
+    return list(likeliest), [each for each in dict.fromkeys(others) if each not in likeliest]
 
 
 def _hope(job: Job, flags: str, planner: Planner) -> tuple[RunConfig, float] | None:
@@ -85,23 +95,38 @@ def _hope(job: Job, flags: str, planner: Planner) -> tuple[RunConfig, float] | N
 
 
 def best_layouts(job: Job, planner: Planner, count: int = 5) -> list[Found]:
-    """The fastest that fit. Layouts are planned in order of their hopes, until no other could be among them."""
-    model, hopes = reference(job).model, []
+    """The fastest that fit. Layouts are planned in order of their hopes, until no other could be among them.
+
+    Tracing many experts on one rank is slow, so their less likely splits are tried only with the best of the rest.
+    """
+    model = reference(job).model
+    hopes: list[tuple[str, RunConfig, float]] = []
+    variants: dict[str, list[str]] = {}  # of a layout, with its experts split in the other ways
     recomputing = [""] if "recompute_granularity" in job.given else ["", "--recompute-granularity full"]
     for split, stages in _splits(job, planner):
         interleaved = stages > 1 and not job.given & INTERLEAVED
         interleavings = ["", *choices(job, CHUNKS, range(2, MOST_CHUNKS + 1) if interleaved else ())]
-        for chunks, recompute in itertools.product(dict.fromkeys(interleavings), recomputing):
+        likeliest, others = _expert_splits(job, planner, model.num_experts, stages)
+        for experts, chunks, recompute in itertools.product(likeliest, dict.fromkeys(interleavings), recomputing):
             for micro_batch in choices(job, MICRO, MICRO_BATCHES):
-                hope = _hope(job, flags := joined(split, chunks, micro_batch, recompute), planner)
+                hope = _hope(job, flags := joined(split, experts, chunks, micro_batch, recompute), planner)
                 # A preset adds query groups where tensor parallelism needs them, which makes another model.
                 if hope is None or hope[0].model != model:
                     break  # a larger micro-batch would neither fit nor divide the batch
                 hopes.append((flags, *hope))
+                variants[flags] = [joined(split, other, chunks, micro_batch, recompute) for other in others]
 
-    found: list[Found] = []
+    found = _fastest([], hopes, planner, count)
+    others = list(dict.fromkeys(flags for each in found[:_REFINED] for flags in variants[each.flags]))
+    hopes = [(flags, *hope) for flags in others if (hope := _hope(job, flags, planner)) is not None]
+    return _fastest(found, hopes, planner, count)
+
+
+def _fastest(
+    found: list[Found], hopes: list[tuple[str, RunConfig, float]], planner: Planner, count: int
+) -> list[Found]:
     for flags, config, samples_per_s in sorted(hopes, key=lambda hope: -hope[2]):
-        if len(found) == count and samples_per_s * model.seq_length < found[-1].plan.tokens_per_s:
+        if len(found) == count and samples_per_s * config.model.seq_length < found[-1].plan.tokens_per_s:
             break
         if _fits(plan := planner.plan(config)):
             found = sorted([*found, Found(flags, plan)], key=lambda each: -each.plan.tokens_per_s)[:count]
@@ -143,7 +168,8 @@ def largest_model(job: Job, planner: Planner) -> Found | None:
         """With at least this many layers, and as few more as a pipeline's equal stages allow."""
         for split, stages in sorted(splits, key=lambda split: (-layers % split[1], -split[1])):
             if (depth := layers + -layers % stages) <= 1.25 * layers:
-                flags = joined(f"--num-layers {depth}", widths, split, micro_batch)
+                experts = _expert_splits(job, planner, model.num_experts, stages)[0][-1]
+                flags = joined(f"--num-layers {depth}", widths, split, experts, micro_batch)
                 if (hope := _hope(job, flags, planner)) is not None:
                     yield flags, hope[0]
 

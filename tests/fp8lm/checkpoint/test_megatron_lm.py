@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not has_megatron_lm(), reason="only megatron-cor
 
 PARALLELISMS = ("data", "tensor", "pipeline")
 O0, O4, WITHOUT_MOMENTS = "--opt-level O0", "--opt-level O4", "--no-load-optim"
-ROUND_TRIPS = {"default_layout": (O0, O4, WITHOUT_MOMENTS), "fully_reshardable": (O0,)}
+ROUND_TRIPS = {"default_layout": (O0, O4, WITHOUT_MOMENTS), "fully_reshardable": (O0,), "experts": (O0,)}
 
 
 def _measure(folder):
@@ -36,7 +36,12 @@ def test_fp32_losses_are_megatrons_for_twenty_steps(results, parallelism):
 
 @pytest.mark.parametrize(
     ("name", "level", "gap"),
-    [("default_layout", O0, 1e-3), ("default_layout", O4, 1e-2), ("fully_reshardable", O0, 1e-3)],
+    [
+        ("default_layout", O0, 1e-3),
+        ("default_layout", O4, 1e-2),
+        ("fully_reshardable", O0, 1e-3),
+        ("experts", O0, 1e-3),
+    ],
 )
 def test_a_run_that_changes_hands_twice_follows_the_uninterrupted_one(results, name, level, gap):
     assert results[name][level]["taken_over"] < gap

@@ -20,6 +20,7 @@ from megatron.fp8lm.errors import UserError
 from tests import workers
 from tests.fp8lm.checkpoint.commands import RUN, fp8lm, kept
 from tests.fp8lm.checkpoint.launches import contents, launch
+from tests.fp8lm.experts.runs import DEEPSEEK, EP2, ETP1, MIXTRAL, SWITCH
 from tests.training_runs import INTERLEAVED, LLAMA, PP, TINY, TP
 
 GPT = f"{TINY} --hidden-size 48 --bf16"  # vectors of 48 leave padding between the parameters
@@ -43,6 +44,16 @@ def with_fp8_buffers(chunk):
     in_transformer_engines_order(chunk)
     for parameter in chunk.decoder.layers.parameters():
         parameter.data = parameter.data.half() if parameter.dim() == 2 else parameter.data
+
+
+def with_grouped_experts(chunk):
+    """Transformer Engine's grouped linear layers each register all experts' weights, and then their biases."""
+    named = list(chunk.named_parameters())
+    places = [i for i, (name, _) in enumerate(named) if ".experts." in name]
+    key = lambda item: (int((words := item[0].split("."))[2]), words[-2], words[-1] == "bias")  # noqa: E731
+    for place, item in zip(places, sorted((named[i] for i in places), key=key), strict=True):
+        named[place] = item
+    chunk.named_parameters = lambda *args, **kwargs: iter(named)
 
 
 def with_remainders(original, optimizer, parameter):
@@ -71,6 +82,16 @@ LAYOUTS = {
     "fp8_buffers": (f"{GPT} {INTERLEAVED}", "dp_reshardable", {"adapt": with_fp8_buffers}),
     "remainders": (f"{GPT} {LLAMA} {TP}", "dp_reshardable", {}),
     "fully_reshardable": (f"{GPT} {LLAMA} {TP} {PP}", "fully_reshardable", {}),
+    "experts": (f"{GPT} {SWITCH} {EP2} {PP}", "dp_reshardable", {}),
+    "experts_divided": (f"{GPT} {DEEPSEEK} --moe-layer-freq [0]+[1]*3 {EP2} {TP} {BUCKETS}", "dp_reshardable", {}),
+    "experts_with_the_rest": (f"{GPT} {MIXTRAL} {TP} {PP}", "dp_reshardable", {}),
+    "experts_grouped": (
+        f"{GPT} {SWITCH} {EP2}",
+        "dp_reshardable",
+        {"adapt": with_grouped_experts, "recorded": {"moe_grouped_gemm": True}},
+    ),
+    "experts_fully_reshardable": (f"{GPT} {DEEPSEEK} {EP2} {ETP1} {TP}", "fully_reshardable", {}),
+    "experts_plain": (f"{GPT} {MIXTRAL} {EP2} {PP}", None, {}),
     "command": (COMMAND.removeprefix("pretrain"), "dp_reshardable", {}),
 }
 
@@ -139,6 +160,7 @@ def test_every_master_and_moment_is_found(root, name):
     [
         ("buckets_interleaved", "--hidden-size 48 --bf16 --use-distributed-optimizer", 2, 0),
         ("buckets_fp16", f"{LLAMA} --fp16 {PP}", 2, 0),
+        ("experts", f"--hidden-size 48 --bf16 {SWITCH} {ETP1} {TP}", 2, 0),
         ("buckets", f"--hidden-size 48 --bf16 --opt-level O4 {TP}", 2, 0.1),
     ],
 )

@@ -32,12 +32,22 @@ _NEUTRAL = MappingProxyType(
         "glu_linear_offset": 0.0,
         "multi_latent_attention": False,
         "no_rope_freq": None,
-        "num_experts": None,
         "qk_l2_norm": False,
         "quick_geglu": False,
         "rotary_interleaved": False,
         "softmax_type": "vanilla",
         "use_mup": False,
+    }
+)
+_NEUTRAL_IN_MIXTURES = MappingProxyType(
+    {
+        "moe_apply_probs_on_input": False,
+        "moe_latent_size": None,
+        "moe_mlp_glu_interleave_size": None,
+        "moe_num_hash_layers": 0,
+        "moe_shared_expert_glu_interleave_size": None,
+        "moe_shortcut_connection": False,
+        "moe_use_norm_before_up_proj": False,
     }
 )
 _OFF_IF_NONE = ("window_size", "window_attn_skip_freq", "rotary_seq_len_interpolation_factor", "softmax_scale")
@@ -59,7 +69,8 @@ def arguments_in(index: Index) -> dict[str, Any]:
 
 def model_settings(arguments: Mapping[str, Any], directory: Path) -> dict[str, Any]:
     """The fields of `ModelConfig` that `arguments` settle. A model that cannot be built here is refused."""
-    foreign = [key for key, neutral in _NEUTRAL.items() if arguments.get(key) not in (None, neutral)]
+    neutral = _NEUTRAL | (_NEUTRAL_IN_MIXTURES if arguments.get("num_experts") else {})
+    foreign = [key for key, value in neutral.items() if arguments.get(key) not in (None, value)]
     fields = [name for name in typing.get_type_hints(ModelConfig) if name not in _NOT_TAKEN]
     fields = [name for name in fields if arguments.get("num_experts") or not name.startswith("moe_")]
     values = {name: arguments[name] for name in fields if arguments.get(name) is not None}
@@ -96,6 +107,10 @@ def _as_flag(name: str, value: object) -> Any:
     flag = FLAGS.get("--" + name.replace("_", "-"))
     if isinstance(value, list | tuple) and flag is not None and isinstance(flag.kind, Window | LayerPattern):
         return flag.kind(str(list(value)))
+    if name == "moe_layer_freq" and isinstance(value, int | list | tuple):
+        return value if isinstance(value, int) else LayerPattern()(str(list(value)))
+    if isinstance(value, list | tuple) and flag is not None and flag.count == "many":
+        return tuple(_as_flag(name, each) for each in value)
     if not isinstance(value, bool | int | float | str):
         raise ValueError(name)
     if flag is None or flag.kind is None:

@@ -7,16 +7,23 @@ were built, each starting at a multiple of 64 elements. No parameter spans two b
 So the buckets of one tensor-parallel rank, taken from the last stage to the first, hold the whole model backwards.
 Walking both together needs no bucket size and no split of the layers among the stages. The shards' shapes are those of
 the saved weights' chunks. The walk must use up both sides, and find every shard's ends at the ends of chunks.
+
+Under expert parallelism the experts have an optimizer of their own, the last of the chain. Its ranks are numbered by
+expert-tensor, expert and pipeline rank, and its buckets are walked in the same way.
 """
 
 from __future__ import annotations
 
 import bisect
+import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from megatron.fp8lm.checkpoint.megatron_format.index import ROUTER_BIAS
 from megatron.fp8lm.checkpoint.megatron_format.windows import Rectangle, Window, flat_windows
 from megatron.fp8lm.checkpoint.shards import StoredTensor
 
@@ -27,7 +34,9 @@ BUCKET_KEY = re.compile(
 _ALIGNMENT = 64
 _WORD_EMBEDDINGS, _OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
 _QK_NORMS = ("self_attention.q_layernorm", "self_attention.k_layernorm")
-_MLP = ("pre_mlp_layernorm", "mlp.linear_fc1", "mlp.linear_fc2")
+_EXPERTS = "mlp.experts"
+_SHARED = ("mlp.shared_experts", "mlp.shared_experts.linear_fc1", "mlp.shared_experts.linear_fc2")
+_MLP = ("pre_mlp_layernorm", "mlp.linear_fc1", "mlp.linear_fc2", "mlp.router", _EXPERTS, *_SHARED)
 _QKV, _PROJECTION = "self_attention.linear_qkv", "self_attention.linear_proj"
 _TRANSFORMER_ENGINE = "Transformer Engine's spec"  # whose norms are inside the linear layers after them
 _LAYER_ORDERS = MappingProxyType(
@@ -51,11 +60,36 @@ class _Place(NamedTuple):
     bucket: int
 
 
+_Buckets = Mapping[_Place, StoredTensor]  # of one rank
+
+
+class _Piece(NamedTuple):
+    """One of Megatron's parameters: a weight of ours or, of experts, one expert's."""
+
+    name: str
+    expert: int
+    areas: list[Rectangle]  # its saved chunks, in order
+
+    def shard(self, rank: int, ranks: int) -> list[Rectangle]:
+        """What a tensor-parallel rank holds, in its own order: one rectangle, or with SwiGLU two."""
+        return self.areas if len(self.areas) == 1 else self.areas[rank::ranks]
+
+
+class _Holder(NamedTuple):
+    """A rank of each pipeline stage, all with the same place in it."""
+
+    stages: list[_Buckets]
+    pieces: list[_Piece]
+    tensor_rank: int
+    tensor_ranks: int
+
+
 def bucket_windows(
     tensors: Mapping[str, StoredTensor],
     weights: Mapping[str, StoredTensor],
     part: str,
     in_fp8: Callable[[str], bool],
+    arguments: Mapping[str, Any],
 ) -> dict[str, list[Window]]:
     """Where each weight's `part` lies among `tensors`. `in_fp8` says which weights any FP8 buffers would hold."""
     ranks: dict[int, dict[_Place, StoredTensor]] = {}
@@ -63,69 +97,108 @@ def bucket_windows(
         if (found := BUCKET_KEY.fullmatch(key)) and found["part"] == part:
             numbers = (int(found[field] or 0) for field in ("chain", "buffer", "bucket"))
             ranks.setdefault(int(found["rank"]), {})[_Place("uint8" in found["dtype"], *numbers)] = tensor
-    tensor_ranks = len(weights[_WORD_EMBEDDINGS].chunks) if _WORD_EMBEDDINGS in weights else 0
-    if not ranks or not tensor_ranks or len(ranks) % tensor_ranks or sorted(ranks) != list(range(len(ranks))):
-        raise UnknownLayout(f"{len(ranks)} ranks saved {part}, and {tensor_ranks} tensor-parallel ranks the embeddings")
+    holders = _holders(ranks, weights, arguments.get("expert_model_parallel_size") or 1)
 
     # Only Transformer Engine has FP8 buffers. The vectors that they leave behind may fit the other order as well.
     has_fp8 = any(place.is_fp8 for buckets in ranks.values() for place in buckets)
+    grouped = bool(arguments.get("moe_grouped_gemm")) and arguments.get("transformer_impl") != "local"
     failures = []
     for spec, layer_order in _LAYER_ORDERS.items():
         if has_fp8 and spec != _TRANSFORMER_ENGINE:
             continue
+        order = functools.partial(_position, layer_order=layer_order, grouped=grouped)
         try:
-            return _trace([ranks[rank] for rank in sorted(ranks)], tensor_ranks, weights, layer_order, in_fp8)
+            return _trace(holders, order, in_fp8 if has_fp8 else lambda name: False)
         except UnknownLayout as failure:
             failures.append(f"in the order of {spec}, {failure}")
     raise UnknownLayout("; ".join(failures))
 
 
-def _trace(
-    ranks: Sequence[Mapping[_Place, StoredTensor]],
-    tensor_ranks: int,
-    weights: Mapping[str, StoredTensor],
-    layer_order: Sequence[str],
-    in_fp8: Callable[[str], bool],
-) -> dict[str, list[Window]]:
-    names = sorted(weights, key=lambda name: _position(name, layer_order), reverse=True)
-    if _OUTPUT_LAYER not in weights and len(ranks) > tensor_ranks:
-        names.insert(0, _WORD_EMBEDDINGS)  # the last stage's copy of tied embeddings, which the first stage's replaces
-    has_fp8 = any(place.is_fp8 for buckets in ranks for place in buckets)
-    windows: dict[str, list[Window]] = {name: [] for name in weights}
+def _holders(ranks: Mapping[int, _Buckets], weights: Mapping[str, StoredTensor], expert_size: int) -> list[_Holder]:
+    dense = [_Piece(name, 0, _areas(weight)) for name, weight in weights.items() if _is_dense(name)]
+    experts = [piece for name in weights if f".{_EXPERTS}." in name for piece in _by_expert(name, weights)]
+    tensor_ranks = len(weights[_WORD_EMBEDDINGS].chunks) if _WORD_EMBEDDINGS in weights else 0
+    shards = next((len(piece.areas) for piece in experts if piece.name.endswith("fc2.weight")), tensor_ranks)
+    holders = []
+    if experts and (expert_size > 1 or shards != tensor_ranks):
+        last = max(place.chain for buckets in ranks.values() for place in buckets)
+        held, width = (experts[-1].expert + 1) // expert_size or 1, expert_size * shards
+        for rank in range(width):
+            stages = [_of_chains(ranks[each], range(last, last + 1)) for each in sorted(ranks) if each % width == rank]
+            own = [piece for piece in experts if piece.expert // held == rank // shards]
+            holders.append(_Holder(stages, own, rank % shards, shards))
+        ranks, experts = {rank: rest for rank in ranks if (rest := _of_chains(ranks[rank], range(last)))}, []
+    if not ranks or not tensor_ranks or len(ranks) % tensor_ranks or sorted(ranks) != list(range(len(ranks))):
+        raise UnknownLayout(f"{len(ranks)} ranks saved them, and {tensor_ranks} tensor-parallel ranks the embeddings")
+    if _OUTPUT_LAYER not in weights and len(ranks) > tensor_ranks:  # the last stage has a copy of tied embeddings
+        dense.append(_Piece(_OUTPUT_LAYER, 0, _areas(weights[_WORD_EMBEDDINGS])))
     for rank in range(tensor_ranks):
-        found = {}
-        for is_fp8 in {False, has_fp8}:
-            held = [name for name in names if (has_fp8 and in_fp8(name)) == is_fp8]
-            shards = [(name, _shard(weights[name], rank, tensor_ranks)) for name in held]
-            found.update(_walk(_last_to_first(ranks[rank::tensor_ranks], is_fp8=is_fp8), shards))
-        for name, own in found.items():
-            if rank == 0 or len(weights[name].chunks) > 1:  # else it is a replica
-                windows[name] += own
+        stages = [ranks[each] for each in range(rank, len(ranks), tensor_ranks)]
+        holders.append(_Holder(stages, dense + experts, rank, tensor_ranks))
+    return holders
+
+
+def _is_dense(name: str) -> bool:
+    return f".{_EXPERTS}." not in name and not name.endswith(ROUTER_BIAS)
+
+
+def _of_chains(buckets: _Buckets, chains: range) -> _Buckets:
+    return {place: bucket for place, bucket in buckets.items() if place.chain in chains}
+
+
+def _areas(weight: StoredTensor) -> list[Rectangle]:
+    return [Rectangle.at(chunk.offsets, chunk.sizes) for chunk in sorted(weight.chunks)]
+
+
+def _by_expert(name: str, weights: Mapping[str, StoredTensor]) -> list[_Piece]:
+    weight, router = weights[name], weights.get(f"{name.partition(_EXPERTS)[0]}mlp.router.weight")
+    if router is None:
+        raise UnknownLayout(f"{name} has no router")
+    height = weight.shape[0] // router.shape[0]
+    by_expert = itertools.groupby(sorted(weight.chunks), lambda chunk: chunk.offsets[0] // height)
+    return [_Piece(name, expert, _areas(replace(weight, chunks=list(chunks)))) for expert, chunks in by_expert]
+
+
+def _trace(
+    holders: Sequence[_Holder], order: Callable[[_Piece], tuple[int, ...]], in_fp8: Callable[[str], bool]
+) -> dict[str, list[Window]]:
+    windows: dict[str, list[Window]] = {}
+    for stages, pieces, rank, ranks in holders:
+        for is_fp8 in (False, True):
+            held = sorted((piece for piece in pieces if in_fp8(piece.name) == is_fp8), key=order, reverse=True)
+            shards = [(piece.name, piece.shard(rank, ranks)) for piece in held]
+            for own, piece in zip(list(_walk(_last_to_first(stages, is_fp8=is_fp8), shards)), held, strict=True):
+                if rank == 0 or len(piece.areas) > 1:  # else it is a replica
+                    windows.setdefault(piece.name, []).extend(own)
     return windows
 
 
-def _position(name: str, layer_order: Sequence[str]) -> tuple[int, int, bool]:
-    """A key that sorts parameters as `GPTModel.named_parameters` yields them."""
-    module, _, attribute = name.rpartition(".")
-    layer = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", module)
+def _position(piece: _Piece, layer_order: Sequence[str], *, grouped: bool) -> tuple[int, ...]:
+    """A key that sorts parameters as `GPTModel.named_parameters` yields them.
+
+    `grouped` experts, Transformer Engine's, have one module for each linear layer. Otherwise each expert is a module.
+    """
+    module, _, attribute = piece.name.rpartition(".")
+    layer, is_bias = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", module), attribute == "bias"
     before = ("embedding.word_embeddings", "embedding.position_embeddings")
     after = ("decoder.final_layernorm", "output_layer")
+    if layer and layer[2].startswith(f"{_EXPERTS}."):
+        within = module.endswith("fc2"), is_bias
+        return (
+            int(layer[1]),
+            layer_order.index(_EXPERTS),
+            *((*within, piece.expert) if grouped else (piece.expert, *within)),
+        )
     if layer and layer[2] in layer_order:
-        return int(layer[1]), layer_order.index(layer[2]), attribute == "bias"
+        return int(layer[1]), layer_order.index(layer[2]), is_bias
     if module in before:
-        return -1, before.index(module), False
+        return -1, before.index(module)
     if module in after:
-        return 1 << 30, after.index(module), attribute == "bias"
-    raise UnknownLayout(f"{name} has no known place")
+        return 1 << 30, after.index(module), is_bias
+    raise UnknownLayout(f"{piece.name} has no known place")
 
 
-def _shard(weight: StoredTensor, rank: int, tensor_ranks: int) -> list[Rectangle]:
-    """What a tensor-parallel rank holds, in its own order: one rectangle, or with SwiGLU two."""
-    areas = [Rectangle.at(chunk.offsets, chunk.sizes) for chunk in sorted(weight.chunks)]
-    return areas if len(areas) == 1 else areas[rank::tensor_ranks]
-
-
-def _last_to_first(stages: Sequence[Mapping[_Place, StoredTensor]], *, is_fp8: bool) -> list[StoredTensor]:
+def _last_to_first(stages: Sequence[_Buckets], *, is_fp8: bool) -> list[StoredTensor]:
     """The buckets of one tensor-parallel rank. A virtual stage goes through all pipeline ranks before the next does."""
     ordered = {}
     for stage, buckets in enumerate(stages):
@@ -136,9 +209,7 @@ def _last_to_first(stages: Sequence[Mapping[_Place, StoredTensor]], *, is_fp8: b
     return [ordered[key] for key in sorted(ordered)]
 
 
-def _walk(
-    buckets: Sequence[StoredTensor], shards: Sequence[tuple[str, list[Rectangle]]]
-) -> Iterator[tuple[str, list[Window]]]:
+def _walk(buckets: Sequence[StoredTensor], shards: Sequence[tuple[str, list[Rectangle]]]) -> Iterator[list[Window]]:
     waiting = iter(shards)
     for bucket in buckets:
         chunks, position = sorted(bucket.chunks), 0
@@ -155,7 +226,7 @@ def _walk(
             for area in areas:
                 windows += [window for c in own for window in flat_windows(area, c, c.offsets[0] - position)]
                 position += area.elements
-            yield name, windows
+            yield windows
             position = -(-end // _ALIGNMENT) * _ALIGNMENT
     for name, _ in waiting:
         raise UnknownLayout(f"{name} is in no bucket")

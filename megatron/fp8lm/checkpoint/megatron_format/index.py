@@ -16,6 +16,8 @@ from megatron.fp8lm.checkpoint.shards import Chunk, DamagedCheckpoint, StoredTen
 from megatron.fp8lm.errors import UserError
 
 _WEIGHTS = re.compile(r"(embedding|decoder|output_layer)\..*(weight|bias)(_w|_v)?")
+_EXPERTS = re.compile(r"(?P<module>.*\.mlp\.experts)\.experts\.(?:(?P<expert>\d+)\.)?(?P<parameter>linear_fc[12]\..*)")
+ROUTER_BIAS = ".router.expert_bias"  # ends the name of a buffer, which is FP32 and has no optimizer state
 # Transformer Engine fuses each norm into the GEMM after it, and megatron-core saves both specs under those names.
 FUSED_NORMS = (
     ("self_attention.linear_qkv.layer_norm_", "input_layernorm."),
@@ -61,7 +63,7 @@ class Index:
                     for fused, plain in FUSED_NORMS:
                         name = name.replace(fused, plain)
                     found.update(_by_layer(name, tensor))
-            return _join_gate_and_up(found)
+            return _stack_experts(_join_gate_and_up(found))
 
     @functools.cached_property
     def common(self) -> dict[str, Any]:
@@ -129,17 +131,41 @@ def _by_layer(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTens
     if stacked is None:
         yield name, tensor
         return
-    layers: dict[int, list[Chunk]] = {}
+    for layer, part in _by_first_index(tensor).items():
+        yield f"decoder.layers.{layer}.{stacked[1]}", part
+
+
+def _by_first_index(tensor: StoredTensor) -> dict[int, StoredTensor]:
+    parts: dict[int, list[Chunk]] = {}
     for chunk in tensor.chunks:
-        layers.setdefault(chunk.offsets[0], []).append(chunk._replace(offsets=chunk.offsets[1:], sizes=chunk.sizes[1:]))
-    for layer in sorted(layers):
-        yield f"decoder.layers.{layer}.{stacked[1]}", StoredTensor(tensor.shape[1:], tensor.dtype, layers[layer])
+        if chunk.sizes[0] != 1:
+            raise ValueError("a chunk holds several layers or experts, as under --moe-use-legacy-grouped-gemm")
+        parts.setdefault(chunk.offsets[0], []).append(chunk._replace(offsets=chunk.offsets[1:], sizes=chunk.sizes[1:]))
+    return {index: StoredTensor(tensor.shape[1:], tensor.dtype, parts[index]) for index in sorted(parts)}
+
+
+def _one_below_the_other(tensors: list[StoredTensor]) -> StoredTensor:
+    (height, *rest), dtype = tensors[0].shape, tensors[0].dtype
+    chunks = [
+        chunk._replace(offsets=(chunk.offsets[0] + index * height, *chunk.offsets[1:]))
+        for index, tensor in enumerate(tensors)
+        for chunk in tensor.chunks
+    ]
+    return StoredTensor((len(tensors) * height, *rest), dtype, chunks)
 
 
 def _join_gate_and_up(weights: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """With `singleton_local_shards`, SwiGLU's halves are saved apart."""
     for name in [key.removesuffix("_w") for key in weights if key.endswith("_w")]:
-        gate, up = weights.pop(f"{name}_w"), weights.pop(f"{name}_v")
-        below = [chunk._replace(offsets=(chunk.offsets[0] + gate.shape[0], *chunk.offsets[1:])) for chunk in up.chunks]
-        weights[name] = StoredTensor((2 * gate.shape[0], *gate.shape[1:]), gate.dtype, gate.chunks + below)
+        weights[name] = _one_below_the_other([weights.pop(f"{name}_w"), weights.pop(f"{name}_v")])
     return weights
+
+
+def _stack_experts(weights: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Megatron's experts are a first index or, with `singleton_local_shards`, a part of the key."""
+    stacks: dict[str, dict[int, StoredTensor]] = {}
+    for found in filter(None, map(_EXPERTS.fullmatch, list(weights))):
+        tensor = weights.pop(found[0])
+        experts = _by_first_index(tensor) if found["expert"] is None else {int(found["expert"]): tensor}
+        stacks.setdefault(f"{found['module']}.{found['parameter']}", {}).update(experts)
+    return weights | {name: _one_below_the_other([held[i] for i in range(len(held))]) for name, held in stacks.items()}

@@ -20,7 +20,7 @@ import torch
 
 from megatron.fp8lm.checkpoint.manifest import data_key
 from megatron.fp8lm.checkpoint.megatron_format.buckets import BUCKET_KEY, UnknownLayout, bucket_windows
-from megatron.fp8lm.checkpoint.megatron_format.index import Index
+from megatron.fp8lm.checkpoint.megatron_format.index import ROUTER_BIAS, Index
 from megatron.fp8lm.checkpoint.megatron_format.windows import Rectangle, WindowedTensor, WindowReader, flat_windows
 from megatron.fp8lm.checkpoint.shards import StoredTensor
 from megatron.fp8lm.errors import UserError
@@ -44,7 +44,8 @@ class OptimizerReader(WindowReader):
         for part in PARTS:
             found = self._find(part)
             for name, weight in index.weights.items():
-                if name not in found and not (part == "master" and weight.dtype == torch.float32):
+                is_its_master = part == "master" and weight.dtype == torch.float32
+                if name not in found and not is_its_master and not name.endswith(ROUTER_BIAS):
                     raise self._refusal(f"it has no {part} for {name}{self._layout_name()}")
                 tensors[data_key(name, part)] = found.get(name) or tensors[data_key(name, "weight")]
                 self._check_dtype(part, tensors[data_key(name, part)].dtype)
@@ -55,6 +56,8 @@ class OptimizerReader(WindowReader):
         """In FP32."""
         values = super().read(key, offsets, sizes)
         part, _, name = key.partition(".")
+        if part in PARTS[1:] and name.endswith(ROUTER_BIAS):
+            return torch.zeros_like(values, dtype=torch.float32)
         if part != "master" or self.tensors[key] is self.tensors[data_key(name, "weight")]:
             return values.float()
         weight = super().read(data_key(name, "weight"), offsets, sizes)
@@ -85,7 +88,7 @@ class OptimizerReader(WindowReader):
         for key in keys:
             if key in buckets:
                 try:
-                    windows = bucket_windows(index.tensors, index.weights, key, self._in_fp8)
+                    windows = bucket_windows(index.tensors, index.weights, key, self._in_fp8, self._arguments)
                 except UnknownLayout as error:
                     raise self._refusal(
                         f"its dp_reshardable buckets do not match its weights: {error}. Have Megatron save it again "
@@ -93,7 +96,7 @@ class OptimizerReader(WindowReader):
                     ) from None
                 return {
                     name: WindowedTensor(index.weights[name].shape, buckets[key].dtype, windows[name])
-                    for name in windows
+                    for name in windows.keys() & index.weights.keys()
                 }
         chains = {found[0] for key in index.tensors if (found := re.match(r"chained_\d+\.", key))}
         found_tensors = {
@@ -122,7 +125,7 @@ class OptimizerReader(WindowReader):
     def _in_fp8(self, name: str) -> bool:
         """Whether --fp8-param-gather would keep this weight in FP8."""
         arguments, layer = self._arguments, re.fullmatch(r"decoder\.layers\.(\d+)\..*", name)
-        if layer is None or len(self._index.weights[name].shape) == 1:
+        if layer is None or not re.search(r"\.linear_\w+\.weight$", name):
             return False
         if not arguments.get("first_last_layers_bf16"):
             return True
