@@ -81,12 +81,18 @@ def _share_groups(parallel_state: Any) -> None:
     parallel_state.create_group = shared
 
 
+def _on_host(tensor: torch.Tensor | None, as_numpy: bool = False, **unused: object) -> Any:
+    """Megatron turns the experts' split sizes into the arrays that a collective takes only if they are on a GPU."""
+    return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
+
+
 def install() -> None:
     """Dropout must be off afterwards, as the CUDA generator's state is no longer set."""
     from megatron.core import parallel_state
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
 
     warnings.simplefilter("ignore")
     answers = {
@@ -113,5 +119,6 @@ def install() -> None:
         vars(module).update(get_context=forking)
     _mend_resuming(DistributedOptimizer)
     _share_groups(parallel_state)
+    token_dispatcher.maybe_move_tensor_to_cpu = _on_host
     torch._dynamo.config.disable = True
     _CudaMeansCpu().__enter__()

@@ -49,7 +49,7 @@ def scaled_mm(a, b, scale_a, recipe_a, scale_b, recipe_b, bias=None, output_dtyp
     return ((a.float() * scale_a) @ (b.float() * scale_b) + (0 if bias is None else bias.float())).to(output_dtype)
 
 
-def check_flash(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, enable_gqa=False):
+def check_flash(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     """Tensors are [batch, heads, sequence, channels]."""
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16), "types"
     assert q.dim() == 4 and k.shape == v.shape and len(q) == len(k) and attn_mask is None, "shapes"

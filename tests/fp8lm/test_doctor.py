@@ -48,6 +48,7 @@ def test_gpus_are_described_and_one_without_kernels_is_a_problem(monkeypatch):
     monkeypatch.setattr(hardware.torch.version, "cuda", "13.0")
     monkeypatch.setattr(doctor, "software", dict)
     monkeypatch.setattr(selftest, "run", lambda recipes, device: [selftest.Result("cast", None)])
+    monkeypatch.setattr(selftest, "run_experts", lambda recipes, device: [])
     monkeypatch.setattr(kernels, "describe", lambda d: "PyTorch reference (no nvcc)" if d.index == 2 else "native")
     report = doctor.diagnose()
     h100, a100, unknown = report["devices"][1:]

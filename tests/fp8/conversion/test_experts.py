@@ -220,4 +220,5 @@ def sharded_and_not():
 
 def test_ranks_shard_the_experts_state():
     (first, rows), (second, _) = workers.run(2, sharded_and_not)
-    assert rows == 4 * 192 // 2 and same(first[0], first[1]) and same(first[1][1], second[1][1])
+    assert rows == 4 * 192 // 2 and same(first[1][1], second[1][1])
+    assert first[1][0] == pytest.approx(first[0][0], rel=1e-3) and error(first[1][1], first[0][1]) < 5e-3

@@ -40,7 +40,10 @@ def check_checkpoints(folder):
 
         resumed = build(level, Tiny(seed=1).bfloat16(), lr=1, **options)
         dcp.load({"model": resumed[0].state_dict()}, checkpoint_id=path)
-        assert same(dict(resumed[0].state_dict()), saved[0]), "in place, with no load_state_dict"
+        loaded, expected = dict(resumed[0].state_dict()), dict(saved[0])
+        for key in ("embedding.weight", "head.weight") if level == "O4" else ():  # int8 and a residual: 15 bits a block
+            torch.testing.assert_close(loaded.pop(key), expected.pop(key), rtol=2**-7, atol=2**-16)
+        assert same(loaded, expected), "in place, with no load_state_dict"
 
         resumed = build(level, Tiny(seed=1).bfloat16(), lr=1, **options)
         state = dict(zip(("model", "optimizer"), get_state_dict(*resumed), strict=True))

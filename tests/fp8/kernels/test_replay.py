@@ -30,7 +30,7 @@ def tiles(rows=4, columns=256):
 
 @pytest.mark.parametrize("case", [case for case in CASES if "many" not in case.name], ids=lambda case: case.name)
 def test_a_second_call_on_other_memory_launches_what_the_checks_would(case, launches):
-    first, second = (case.arguments(harness.Operands(130, 256, CPU, kernels.reference.cast)) for _ in range(2))
+    first, second = (case.arguments(harness.CaseOperands(130, 256, CPU, kernels.reference.cast)) for _ in range(2))
     case.run(*first)
     launches.clear()
     with mock.patch.object(replay.Replayer, "__call__", lambda self, args: self._entry(*args)):

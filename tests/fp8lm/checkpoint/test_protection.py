@@ -12,7 +12,7 @@ from megatron.fp8lm.checkpoint.directory import TRACKER, SaveDirectory
 from megatron.fp8lm.checkpoint.loading import choose_source
 from megatron.fp8lm.config.schema import CheckpointConfig
 from megatron.fp8lm.errors import UserError
-from megatron.fp8lm.training import loop
+from megatron.fp8lm.training import feed
 from megatron.fp8lm.training.trainer import Trainer
 from tests.fp8lm.checkpoint.commands import RUN, fp8lm, kept, resume
 from tests.fp8lm.checkpoint.launches import contents
@@ -115,7 +115,7 @@ def test_a_rollback_that_diverges_too_can_be_repeated_under_other_flags(saved):
 
 
 def test_data_that_can_no_longer_be_read_does_not_cost_the_save(saved, monkeypatch):
-    opened, real = [], loop.batches
+    opened, real = [], feed.batches
 
     def batches(*arguments, **options):
         if opened:
@@ -123,7 +123,7 @@ def test_data_that_can_no_longer_be_read_does_not_cost_the_save(saved, monkeypat
         opened.append(True)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(loop, "batches", batches)
+    monkeypatch.setattr(feed, "batches", batches)
     assert (resume(saved, "--exit-interval 7")[0], kept(saved)) == (0, [2, 4, 6, 7])
 
 

@@ -40,6 +40,8 @@ def assert_within_one_rounding(loaded, saved, master, moments):
     for (name, part), expected in saved.values.items():
         relative = master if part == "master" else moments
         floor = relative * 2.0**-12 * expected.abs().max().item()
+        if relative and part == "master" and ".layers." not in name and expected.dim() == 2:
+            floor = 2.0**-15 * expected.abs().max().item()  # an embedding's int8 and its residual are evenly spaced
         torch.testing.assert_close(loaded.values[name, part], expected, rtol=relative, atol=floor, msg=f"{name} {part}")
 
 

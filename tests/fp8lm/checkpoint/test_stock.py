@@ -102,7 +102,8 @@ def test_stock_weights_seed_the_masters_with_their_own_values(stock, name):
         expected = {key: values.clone() for key, values in held[rank][name].items()}
         for key in {"embedding.word_embeddings.weight", "output_layer.weight"} & expected.keys():
             expected[key][300 - 256 * rank :] = 0  # the padding is not loaded
-        torch.testing.assert_close(masters, expected, rtol=0, atol=0)
+        rounded = {key: values.bfloat16().float() for key, values in masters.items()}  # they are spread off E4M3's ties
+        torch.testing.assert_close(rounded, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

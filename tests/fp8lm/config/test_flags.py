@@ -210,5 +210,5 @@ def test_help_lists_every_flag():
 
 
 def test_the_manual_names_only_flags_that_exist_until_it_lists_refusals():
-    manual = (Path(__file__).parents[3] / "docs" / "flags.md").read_text().partition("## Refused")[0]
+    manual = (Path(__file__).parents[3] / "docs" / "flags.md").read_text().partition("## Accepted with no effect")[0]
     assert set(re.findall(r"--[a-z][a-z0-9-]*[a-z0-9](?![\w*-])", manual)) <= {*FLAGS, *RENAMED, "--help"}

@@ -1,6 +1,7 @@
 """Small token files and the runs that read them."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
@@ -48,4 +49,5 @@ def megatrons(kind, sizes, cache, **source):
         eod_mask_loss=False,
         **source,
     )
-    return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
+    with mock.patch("torch.distributed.get_rank", return_value=0):  # release 0.16 asks, with or without a group
+        return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()

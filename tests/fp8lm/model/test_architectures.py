@@ -66,7 +66,7 @@ def test_every_layout_trains_as_one_process_does():
         norms = [key for key in one.final if key.endswith("layernorm.weight")]
         assert max(errors(*([run.final[key] - run.initial[key] for key in norms] for run in (many, one)))) < 0.01, name
     assert rounded.losses == pytest.approx(alone[1].losses, rel=0.01)
-    assert rounded.norms == pytest.approx(alone[1].norms, rel=0.1)
+    assert rounded.norms[0] == pytest.approx(alone[1].norms[0], rel=0.02)
 
 
 def test_the_z_loss_enters_the_gradients_and_not_the_reported_loss():

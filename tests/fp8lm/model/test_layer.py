@@ -49,13 +49,13 @@ def test_with_dropout_every_gradient_is_the_slope_of_the_output(flags):
 class Unfused(Fp8Product):
     takes_sources = False
 
-    def inputs(self, x, *arguments):
+    def inputs(self, x, *arguments, **options):
         assert not isinstance(x, FusedCast)
-        return super().inputs(x, *arguments)
+        return super().inputs(x, *arguments, **options)
 
-    def grads(self, dy, *arguments):
+    def grads(self, dy, *arguments, **options):
         assert not isinstance(dy, FusedCast)
-        return super().grads(dy, *arguments)
+        return super().grads(dy, *arguments, **options)
 
 
 @pytest.mark.parametrize("scaling", ["blockwise", "tensorwise --fp8-format hybrid", "delayed --fp8-margin 2"])

@@ -45,7 +45,7 @@ def test_spans_equal_their_rows_of_masked_attention(kernel, packed, window, monk
     if kernel == "flash":
         for module in "attention", "span_attention":
             monkeypatch.setattr(f"megatron.fp8lm.model.{module}.has_varlen_kernel", lambda *_: True)
-        monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_by_its_definition)
+        monkeypatch.setattr("fp8._torch_private.flash_attention_forward", flash_by_its_definition)
     device, narrow = torch.device("cuda" if kernel == "cuda" else "cpu"), kernel in ("bf16", "cuda")
     wide, (q, k, v) = heads("cpu", torch.float32), heads(device, torch.bfloat16 if narrow else torch.float32)
     mask = visible(packed=packed, window=window)

@@ -72,7 +72,7 @@ def test_ten_times_the_turns_take_about_ten_times_the_work(pieces, name, length)
     encoder, work = template.ChatTemplate(pieces.with_settings(chat_template=TEMPLATES[name])), []
     for answers in (20, 200):
         with (
-            mock.patch.object(encoder, "_render", wraps=encoder._render) as render,
+            mock.patch.object(encoder._renderer, "render", wraps=encoder._renderer.render) as render,
             mock.patch.object(encoder._tokenizer, "encode_verbatim", wraps=pieces.encode_verbatim) as encode,
         ):
             encoder.encode(conversation(answers), length)

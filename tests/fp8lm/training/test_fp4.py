@@ -35,7 +35,7 @@ def test_flags_set_the_recipe_on_top_of_a_level():
         (f"{DGE_OCC} --no-fp4-occ --fp4-occ-alpha 0.99", "needs the absence of --no-fp4-occ"),
         (f"{DGE_OCC} --fp4-occ-alpha 0.01", "above 0.5"),
         (f"{DGE_OCC} --fp4-dge-k 0.5", "at least 1"),
-        (f"{NVFP4} --fp8-format e4m3", "the other products are FP4"),
+        (f"{NVFP4} --fp8-format e4m3", "the other GEMMs are FP4"),
         (f"{NVFP4} --opt-level O2 --fp8-recipe delayed", "are for FP8"),
     ],
 )
