@@ -39,6 +39,7 @@ MODEL = """
 SHARDED = "--use-distributed-optimizer --ddp-bucket-size 20000"
 OVERLAPPED = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather"
 MASKS = "--reset-attention-mask"
+EXPERTS = "--num-experts 4 --moe-router-topk 3"
 LAYOUTS = {
     "data": "",
     "sharded optimizer": SHARDED,
@@ -50,7 +51,9 @@ LAYOUTS = {
     "context, all-to-all": f"--context-parallel-size 2 --cp-comm-type a2a {OVERLAPPED}",
     "context, gathered": "--context-parallel-size 2 --cp-comm-type all_gather",
     "context, gathered, under document masks": f"--context-parallel-size 2 --cp-comm-type all_gather {MASKS}",
+    "experts": f"--expert-model-parallel-size 2 {OVERLAPPED} {EXPERTS}",
 }
+VARIANTS = ("", MASKS, EXPERTS)  # of the model, each with a run of one process
 LOSS_TOLERANCE = {"O0": 0.002, "O4": 0.01}  # relative; gradient norms get ten times as much
 Finding = tuple[str, float, float | None]  # what, its figure, and the most that it may be
 
@@ -136,12 +139,14 @@ def train(flags: str) -> torch.Tensor:
     return torch.tensor([(step.loss, step.grad_norm) for step in steps], dtype=torch.float64)
 
 
-def layouts(flags: str, level: str, alone: torch.Tensor, masked: torch.Tensor) -> Iterator[Finding]:
-    """`alone` and `masked` are one process's figures, without document masks and with them."""
+def layouts(flags: str, level: str, alone: dict[str, torch.Tensor]) -> Iterator[Finding]:
+    """`alone` has one process's figures for each of `VARIANTS`."""
     runs = {}
     for name, layout in LAYOUTS.items():
         runs[name] = train(f"{flags} --opt-level {level} {layout}")
-        loss, norm = (runs[name] / (masked if MASKS in layout else alone) - 1).abs().amax(0).tolist()
+        loss, norm = (
+            (runs[name] / alone[next((each for each in VARIANTS[1:] if each in layout), "")] - 1).abs().amax(0).tolist()
+        )
         yield f"{level}, {name}: gap in loss to one process", loss, LOSS_TOLERANCE[level]
         yield f"{level}, {name}: gap in gradient norm", norm, 10 * LOSS_TOLERANCE[level]
     changed = runs["sharded optimizer"] != runs["sharded optimizer with overlap"]
@@ -167,7 +172,7 @@ def check(backend: str, output: Path, levels: tuple[str, ...] = tuple(LOSS_TOLER
     sizes = "--hidden-size 256 --seq-length 256" if on_gpu else "--hidden-size 32 --seq-length 16"
     flags = f"{MODEL} {sizes} --global-batch-size {2 * ranks} --distributed-backend {backend}"
     # Each rank as a job of one.
-    alone = {level: [train(f"{flags} --opt-level {level} {masks}") for masks in ("", MASKS)] for level in levels}
+    alone = {level: {each: train(f"{flags} --opt-level {level} {each}") for each in VARIANTS} for level in levels}
     join_world(backend, timedelta(minutes=2))
     control: Any = dist.new_group(backend="gloo")
     count, rounds = (1 << 22, 20) if on_gpu else (1 << 13, 2)
@@ -175,7 +180,7 @@ def check(backend: str, output: Path, levels: tuple[str, ...] = tuple(LOSS_TOLER
         functools.partial(collectives, device, count),
         functools.partial(lifetimes, device, count, rounds),
         functools.partial(speed, device, 32 * count, rounds),
-        *(functools.partial(layouts, flags, level, *alone[level]) for level in levels),
+        *(functools.partial(layouts, flags, level, alone[level]) for level in levels),
     ]
     for what, figure, limit in (finding for part in parts for finding in part()):
         worst = torch.tensor(figure, dtype=torch.float64).nan_to_num(1e30, 1e30)

@@ -183,6 +183,7 @@ def layer(bench: Bench, preset: str, ranks: int, micro_batch: int, flags: str) -
     sizes = f"--num-layers {layers} --micro-batch-size {micro_batch} --global-batch-size {2 * micro_batch}"
     layout = f"--tensor-model-parallel-size {ranks} --pipeline-model-parallel-size 1"
     toy = f"{TINY} --hidden-size {32 * max(2, ranks)} --num-attention-heads {max(2, ranks)}" if bench.cpu else ""
+    toy += " --num-query-groups 2 --moe-ffn-hidden-size 32" * (bench.cpu and "--num-experts" in flags)
     flags = f"--preset {preset} {sizes} {layout} {COMMON} {toy} {flags}"
     with _first_rank(bench, flags, ranks) as trainer:
         passes, stopwatch, link = _both_passes(bench, trainer), _Stopwatch(bench), trainer.topology.tensor

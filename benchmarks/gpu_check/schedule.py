@@ -85,6 +85,15 @@ def _layer_jobs() -> list[Job]:
     ]
 
 
+def _expert_jobs() -> list[Job]:
+    """A rank's share of Qwen3-30B-A3B's experts on one node, with as many tokens as it would receive there."""
+    share = "--num-experts 16 --expert-model-parallel-size 1 --moe-router-force-load-balancing"
+    return [
+        Job(f"layer experts {name}", 20, "layers.layer", ("qwen3-30b-a3b", 1, 1, f"{share} {flags}"))
+        for name, flags in _HEADLINE.items()
+    ]
+
+
 def _most_valuable_first() -> tuple[Job, ...]:
     return (
         *(Job(f"gemms {kind}", 45, "gemms.sustained", (kind,)) for kind in (*GEMM_KINDS, FAST_ACCUMULATION)),
@@ -117,6 +126,7 @@ def stages(cpu: bool) -> list[Stage]:
     checks = (Job("doctor", 40, "checks.doctor"),), (Job("demo", 90, "checks.demo"),)
     others = {name: flags for name, flags in recipes().items() if name not in headline_recipes()}
     rest = (
+        *_expert_jobs(),
         *(Job(f"train {name}", 30, "training.train", (flags, 1)) for name, flags in others.items()),
         Job("products", 15, "kernels.products"),
         Job("largest model", 50, "training.largest_model"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from dataclasses import fields, replace
 from typing import Any
 
@@ -12,7 +11,6 @@ from megatron.fp8lm.config.schema import ModelConfig, ParallelConfig
 EXPERT, EXPERT_TENSOR = "expert_model_parallel_size", "expert_tensor_parallel_size"
 TRANSFER_KEYS = ("moe_dispatch_fwd_dtype", "moe_combine_fwd_dtype", "moe_combine_bwd_dtype", "moe_dispatch_bwd_dtype")
 _DEFAULTS = {field.name: field.default for field in fields(ModelConfig) if field.name.startswith("moe_")}
-_MOST_LAYERS = 1 << 16
 
 
 def resolve_experts(args: Arguments, model: ModelConfig) -> ModelConfig:
@@ -44,40 +42,16 @@ def _several(value: Any) -> tuple[Any, ...]:
 
 
 def _layer_pattern(args: Arguments, model: ModelConfig) -> int | tuple[int, ...]:
-    pattern: Any = model.moe_layer_freq
-    try:
-        pattern = _evaluate(ast.parse(pattern.strip(), mode="eval").body) if isinstance(pattern, str) else pattern
-    except (SyntaxError, ValueError, TypeError, RecursionError):
-        pattern = 0
-    if isinstance(pattern, int) and pattern > 0:
+    pattern, shown = model.moe_layer_freq, args.show("moe_layer_freq")
+    if isinstance(pattern, int):
         return pattern
-    shown = args.show("moe_layer_freq")
-    if isinstance(pattern, int) or any(mark not in (0, 1) for mark in pattern):
-        args.errors.append(f"{shown}: give a whole number from 1, or a list of 0 and 1 such as ([0]*1+[1]*3)")
-    elif len(pattern) != model.num_layers:
+    if len(pattern) != model.num_layers:
         args.errors.append(f"{shown} lists {len(pattern)} layers, for {args.show('num_layers')}")
     elif not any(pattern):
         args.errors.append(f"{shown} leaves no layer with experts: remove --num-experts for a dense model")
     else:
         return tuple(pattern)
     return 1
-
-
-def _evaluate(node: ast.expr) -> Any:
-    """Whole numbers, lists, sums and products, as Python reads them. Nothing is run."""
-    match node:
-        case ast.Constant(value=int(value)) if value <= _MOST_LAYERS:
-            return value
-        case ast.List(elts=items):
-            return [_evaluate(item) for item in items]
-        case ast.BinOp(left=left, op=ast.Add() | ast.Mult() as operation, right=right):
-            first, second = _evaluate(left), _evaluate(right)
-            sizes = [each if isinstance(each, int) else len(each) for each in (first, second)]
-            if isinstance(operation, ast.Add):
-                return first + second
-            if sizes[0] * sizes[1] <= _MOST_LAYERS:
-                return first * second
-    raise ValueError(node)
 
 
 def _check_choice(args: Arguments, model: ModelConfig) -> None:

@@ -54,7 +54,10 @@ def test_a_dense_model_lists_the_flags_and_is_unchanged_by_them():
         (f"{EIGHT} --moe-router-load-balancing-type sinkhorn", "it would have balanced the experts"),
         (f"{EIGHT} --moe-layer-freq [0,1]", "lists 2 layers, for --num-layers 8"),
         (f"{EIGHT} --moe-layer-freq [0]*8", "leaves no layer with experts"),
-        *((f"{EIGHT} --moe-layer-freq '{bad}'", "a list of 0 and 1") for bad in ("0", "[2]*8", "f()", "[1", "9**9")),
+        *(
+            (f"{EIGHT} --moe-layer-freq '{bad}'", "a list of 0s and 1s")
+            for bad in ("[2]*8", "f([1])", "[1", "[1]*9**9")
+        ),
         (f"{EIGHT} --moe-latent-size 32", "--moe-latent-size 32 is refused"),
         (f"{EIGHT} --fp4-recipe nvfp4", "experts have no FP4 GEMMs"),
     ],

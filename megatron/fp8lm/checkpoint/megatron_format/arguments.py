@@ -107,8 +107,6 @@ def _as_flag(name: str, value: object) -> Any:
     flag = FLAGS.get("--" + name.replace("_", "-"))
     if isinstance(value, list | tuple) and flag is not None and isinstance(flag.kind, Window | LayerPattern):
         return flag.kind(str(list(value)))
-    if name == "moe_layer_freq" and isinstance(value, int | list | tuple):
-        return value if isinstance(value, int) else LayerPattern()(str(list(value)))
     if isinstance(value, list | tuple) and flag is not None and flag.count == "many":
         return tuple(_as_flag(name, each) for each in value)
     if not isinstance(value, bool | int | float | str):

@@ -3,7 +3,7 @@
 from fp8.recipe import choices
 from megatron.fp8lm.config.flags.definition import AMOUNT, COUNT, FRACTION, POSITIVE, SIZE, Flag, field_choice
 from megatron.fp8lm.config.schema import ModelConfig
-from megatron.fp8lm.config.values import Choice, Text
+from megatron.fp8lm.config.values import Choice, LayerPattern
 
 _BALANCING = Choice(
     ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
@@ -18,7 +18,7 @@ _TRANSFER = Choice(
 EXPERTS = (
     Flag("--num-experts", COUNT, "replace MLPs by mixtures of so many experts", off=("0",)),
     Flag("--moe-ffn-hidden-size", SIZE, "the width of one expert (--ffn-hidden-size)"),
-    Flag("--moe-layer-freq", Text("N|LIST"), "experts in every Nth layer, or where [0]*3+[1]*58 has a 1 (1)"),
+    Flag("--moe-layer-freq", LayerPattern(), "experts in every Nth layer, or where [0]*3+[1]*58 has a 1 (1)"),
     Flag("--moe-shared-expert-intermediate-size", SIZE, "the width of an MLP that every token also passes"),
     Flag("--moe-shared-expert-gate", None, "weigh that MLP by a learned sigmoid"),
     Flag("--moe-router-topk", SIZE, "experts for each token (2)"),
