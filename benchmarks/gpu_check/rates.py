@@ -37,7 +37,7 @@ def rates(results: Mapping[str, Any]) -> dict[str, Any]:
     """What did not run is left out. So is the host's time for a collective: with one rank NCCL takes a short cut."""
     gemms = {kind: gemm_tflops(results[f"gemms {kind}"]) for kind in GEMM_KINDS if f"gemms {kind}" in results}
     copy = results.get("kernels", {}).get("copy_gb_per_s")
-    whole = [layer for name, layer in results.items() if name.startswith("layer ") and not layer["collectives"]]
+    whole = [layer for name, layer in results.items() if name.startswith("layer 7B")]
     host_us, launches = (sum(layer[key] for layer in whole) for key in ("host_us", "launches"))
     found = {
         "gemm_tflops": gemms,

@@ -43,7 +43,7 @@ BIASED = """
 """
 BY_STEPS = "--train-iters 30 --global-batch-size 8 --lr-warmup-fraction 0.11"
 # Twelve steps of 4 samples, and then eighteen of 8. Thresholds count tokens.
-BY_SAMPLES = "--train-samples 192 --lr-warmup-samples 20 --step-batch-size-schedule '0:4 3072:8'"
+GROWING = "--train-iters 30 --lr-warmup-iters 3 --step-batch-size-schedule '0:4 3072:8'"
 
 
 class Layout(NamedTuple):
@@ -76,7 +76,7 @@ ROUND_TRIPS = MappingProxyType(
             Layout(f"{TP} {ZERO}", 2),
         ),
         "interleaved_growing_batch": RoundTrip(
-            f"{DEEP} {BY_SAMPLES} --bf16 --qk-layernorm",
+            f"{DEEP} {GROWING} --bf16 --qk-layernorm",
             Layout(f"{INTERLEAVED} {ZERO}", 2),
             Layout(ZERO, 2),
             Layout(f"{PP} --decoder-first-pipeline-num-layers 1 {ZERO}", 2),
