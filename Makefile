@@ -23,7 +23,7 @@ lint: $(VENV)/installed-dev
 
 # The tests that reach megatron-core, for trying another release of it.
 test-trainer: $(VENV)/installed-test
-	$(PYTEST) tests/released $(addprefix tests/fp8lm/,checkpoint convert data inference model parallel planning sft training)
+	$(PYTEST) tests/released $(addprefix tests/fp8lm/,checkpoint convert data experts inference model parallel planning sft training)
 
 test-install: $(VENV)/installed-dev
 	tests/install.sh $(BIN)/python

@@ -161,7 +161,7 @@ def main(names: Sequence[str]) -> None:
             if name in SAME_START:
                 results[name] = same_start(folder, data, SAME_START[name])
             else:
-                variants = ["--opt-level O0", "--opt-level O4"]
+                variants = ["--opt-level O0", *(["--opt-level O4"] if "--bf16" in ROUND_TRIPS[name].run else [])]
                 variants += ["--no-load-optim"] * (name == "default_layout")  # what losing the moments would cost
                 results[name] = round_trip(folder / name, data, ROUND_TRIPS[name], variants)
             print(name, json.dumps(results[name]), flush=True)

@@ -95,7 +95,7 @@ def install() -> None:
     from megatron.core.transformer.moe import token_dispatcher
 
     warnings.simplefilter("ignore")
-    answers = {
+    answers: dict[str, Any] = {
         "current_device": "cpu",
         "device_count": 1,
         "get_device_capability": (9, 0),

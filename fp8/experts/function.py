@@ -174,7 +174,7 @@ class _Local:
 
         rows = _permuted(_encoded(arrived, steps.fc2.operand_format("grad")), groups)
         dy, dy_t = steps.fc2.product.grads(rows, dtype, straight=True, transposed=needed[1])
-        grad = steps.fc2.multiply("grad", dy, weight2, groups, dtype)
+        grad: Any = steps.fc2.multiply("grad", dy, weight2, groups, dtype)
         _observe(steps.fc2, "grad", grad, lambda: _permuted(arrived, groups), dy)
         del rows, dy
         values, through_activation = self._activation(kept)

@@ -121,8 +121,8 @@ class ExpertLinear:
         """X @ W.T for an "input", and dY @ W for a "grad", each row with its own expert's W. Padding gives zeros."""
         flipped = (role == "grad") != self.transposed
         if groups.spans is None:
-            stack = self._stack(weight, dtype, flipped=flipped)
-            return grouped_gemm.by_experts(tokens, stack, groups.ends, side_by_side=flipped)
+            whole = self._stack(weight, dtype, flipped=flipped)
+            return grouped_gemm.by_experts(tokens, whole, groups.ends, side_by_side=flipped)
         columns = weight.shape[-1]
         pitch = weight.numel() // columns // len(groups.spans)
         height = pitch if self.transposed else self.outputs

@@ -134,7 +134,7 @@ def adamw_fields(
     if master is None:
         master_fields: Fields = ()
     elif master.data.dtype is torch.int8:
-        master_fields = call.matrix(master, "master", True)
+        master_fields = call.matrix(master, "master", written=True)
         if master_fields[BLOCK] != UNSCALED or weight_fields[FORMAT] not in (E4M3, INT8):
             raise ValueError("an int8 master is a residual: it has no scales, and needs an e4m3 or int8 weight")
     else:

@@ -79,7 +79,7 @@ def _aligned(operand: QTensor, mxfp8: bool) -> torch.Tensor:
     # CUDA takes ragged blocks. The shape rule that PyTorch traces with rounds their number down, and so refuses them.
     if (rows | columns) % BLOCK_SIZE and block is not Block.TENSOR and (data.is_meta or torch.compiler.is_compiling()):
         height, width = BLOCK_SIZE if block is Block.SQUARE else ALIGNMENT, BLOCK_SIZE
-    if not (rows % height or columns % width or (data.stride(0) | data.storage_offset()) % ALIGNMENT):
+    if not (rows % height or columns % width or data.stride(0) % ALIGNMENT or data.storage_offset() % ALIGNMENT):
         return data
     shape = _round_up(rows, height), _round_up(columns, width)
     padded = torch.zeros(shape, dtype=torch.uint8, device=data.device)

@@ -62,22 +62,24 @@ def choose_source(options: CheckpointConfig, run: RunConfig | None = None) -> So
             raise UserError(f"a run from the weights in {options.load} starts at iteration 0: --save it elsewhere")
         if own_directory(saved[0].parent).name != TAKEOVER_DIRECTORY and _is_stock(saved[0]):
             raise UserError(f"{options.save} mixes Megatron's checkpoints with ours: --save this run elsewhere")
-        return Source(saved, options, True)
+        return Source(saved, options, is_save_directory=True)
     if saved and options.load is not None and _descends_from_load(_newest_record(saved), options):
-        return Source(saved, replace(options, finetune=False, no_load_optim=False, no_load_rng=False), True)
+        return Source(
+            saved, replace(options, finetune=False, no_load_optim=False, no_load_rng=False), is_save_directory=True
+        )
     if saved:
         raise UserError(
             f"--save {options.save} already holds checkpoints: resume them with --load {options.save} (and "
             "--ckpt-step N for an earlier one), or save to another directory"
         )
     if options.load is None:
-        return Source([], options, False)
+        return Source([], options, is_save_directory=False)
     candidates = checkpoints_in(Path(options.load), options.ckpt_step)
     if not candidates:
         check_fresh_start(Path(options.load), is_save_directory=in_place)
         if options.finetune or options.exit_on_missing_checkpoint:
             raise UserError(f"--load {options.load} holds no checkpoint")
-    return Source(candidates, options, False)
+    return Source(candidates, options, is_save_directory=False)
 
 
 def _has_rolled_back(options: CheckpointConfig, run: RunConfig | None) -> bool:

@@ -57,7 +57,7 @@ class MegatronCheckpoint(Checkpoint):
     def open_optimizer(self) -> None:
         """From here on, `values` gives the masters and `moment` the moments."""
         reader = OptimizerReader(self._index, self.arguments)
-        steps = self.progress and self.progress.adam_steps
+        steps = None if self.progress is None else self.progress.adam_steps
         if steps is None:
             raise UserError(f"the optimizer in {self.directory} records no step count. {WITHOUT_OPTIMIZER}")
         self._shards = reader

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
+from types import MappingProxyType
 from typing import Any
 
 from megatron.fp8lm.config.arguments import Arguments
@@ -10,7 +12,9 @@ from megatron.fp8lm.config.schema import ModelConfig, ParallelConfig
 
 EXPERT, EXPERT_TENSOR = "expert_model_parallel_size", "expert_tensor_parallel_size"
 TRANSFER_KEYS = ("moe_dispatch_fwd_dtype", "moe_combine_fwd_dtype", "moe_combine_bwd_dtype", "moe_dispatch_bwd_dtype")
-_DEFAULTS = {field.name: field.default for field in fields(ModelConfig) if field.name.startswith("moe_")}
+_DEFAULTS: Mapping[str, Any] = MappingProxyType(
+    {field.name: field.default for field in fields(ModelConfig) if field.name.startswith("moe_")}
+)
 
 
 def resolve_experts(args: Arguments, model: ModelConfig) -> ModelConfig:

@@ -24,7 +24,7 @@ def resolve_data(args: Arguments) -> DataConfig:
     if per_split:
         values.pop("split", None)
         args.require("train_data_path")
-        args.refuse_without(False, "--data-path: with a path for each split there is nothing to divide", "split")
+        args.refuse_without(None, "--data-path: with a path for each split there is nothing to divide", "split")
         return DataConfig(**values)
     if not args["data_path"] and not args["mock_data"] and args.readable("data_path", "mock_data", *_PER_SPLIT):
         if args["dry_run"]:

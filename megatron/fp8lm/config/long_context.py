@@ -49,7 +49,7 @@ def _check_length(args: Arguments, length: int, ranks: int, comm_type: str, sequ
 
 def note_document_flags(args: Arguments, model: ModelConfig, data: DataConfig) -> None:
     if data.dataloader_inter_document_masking:
-        args.ignore_without(False, "--dataloader-inter-document-masking finds the documents", *DOCUMENT_KEYS[:2])
+        args.ignore_without(None, "--dataloader-inter-document-masking finds the documents", *DOCUMENT_KEYS[:2])
     elif not data.reset_attention_mask:
         learned = model.position_embedding_type == "learned_absolute"
         args.ignore_without(learned, "as in Megatron, only learned positions read them", "reset_position_ids")

@@ -60,8 +60,8 @@ def _deal(stages: list[int], virtual: int) -> tuple[int, ...]:
 def resolve_pipeline(args: Arguments, num_layers: int | None, stages: int) -> dict[str, Any]:
     """The fields of `ParallelConfig` that follow from the flags. After a mistake they say nothing of chunks."""
     if stages == 1:
-        args.refuse_without(False, "--pipeline-model-parallel-size above 1", *_ENDS, _CHUNK, _CHUNKS, _LAYOUT)
-        args.ignore_without(False, "one pipeline stage", *_ACCOUNTED)
+        args.refuse_without(None, "--pipeline-model-parallel-size above 1", *_ENDS, _CHUNK, _CHUNKS, _LAYOUT)
+        args.ignore_without(None, "one pipeline stage", *_ACCOUNTED)
         return dict.fromkeys(_ACCOUNTED, False)
     if num_layers is None or not args.readable(*UNEVEN, _CHUNK, _CHUNKS):
         return {}

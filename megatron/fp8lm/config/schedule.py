@@ -135,10 +135,10 @@ def _weight_decay(args: Arguments, constant: float) -> dict[str, Any]:
     style, ends = args.get("weight_decay_incr_style", "constant"), ("start_weight_decay", "end_weight_decay")
     start = end = constant
     if style == "constant":
-        args.refuse_without(False, "--weight-decay-incr-style linear or cosine", *ends)
+        args.refuse_without(None, "--weight-decay-incr-style linear or cosine", *ends)
     elif args.require(*ends):
         start, end = args[ends[0]], args[ends[1]]
-        args.ignore_without(False, "the decay follows its start and end", "weight_decay")
+        args.ignore_without(None, "the decay follows its start and end", "weight_decay")
         if start > end:
             args.errors.append(f"{args.show(ends[0])} is above {args.show(ends[1])}")
     return {"start_wd": start, "end_wd": end, "wd_incr_style": style}

@@ -238,7 +238,7 @@ def _optimizer_state(checkpoint: Checkpoint, adam: str, *, of_experts: bool) -> 
         "step": steps,
     }
     decoupled = {"max_lr": settings.decoupled_lr, "min_lr": settings.decoupled_min_lr, "default_config": False}
-    overrides = [{}, *([decoupled] if settings.decoupled_lr is not None else []), {"wd_mult": 0.0}]
+    overrides: list[Any] = [{}, *([decoupled] if settings.decoupled_lr is not None else []), {"wd_mult": 0.0}]
 
     def inner() -> dict[str, Any]:
         """PyTorch's Adam needs a step count for each parameter, and the fused ones take no such state."""

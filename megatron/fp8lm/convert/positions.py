@@ -49,7 +49,7 @@ def _read_yarn(config: Settings, rope: Settings, model: ModelConfig) -> ModelCon
         growth = 0.1 * math.log(max(1.0, factor))
         magnitude = rope.positive("attention_factor") if growth else rope.only("attention_factor", 1.0, 1.0)
         # The magnitude is (1 + mscale * growth) / (1 + mscale_all_dim * growth).
-        mscales = tuple(max(0.0, side - 1) / (growth or 1) for side in (magnitude, 1 / magnitude))
+        mscales = max(0.0, magnitude - 1) / (growth or 1), max(0.0, 1 / magnitude - 1) / (growth or 1)
     elif not all(mscales):  # Transformers reads the two only together
         mscales = 1.0, 0.0
     return replace(

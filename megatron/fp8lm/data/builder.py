@@ -36,7 +36,7 @@ def build_splits(config: RunConfig, sources: Sources, tokenizer: Tokenizer) -> l
 
     Several validation sets come as a list.
     """
-    dataset_config = _DatasetConfig(
+    dataset_config: Any = _DatasetConfig(
         open_files=OpenFiles(sources.files, mmap_bin_files=config.data.mmap_bin_files),
         caches_small_indices=len(sources.files) < _MANY_DATASETS,
         with_positions=config.data.dataloader_inter_document_masking,

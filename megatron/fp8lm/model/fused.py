@@ -59,7 +59,7 @@ class Half:
         """The function's arguments, or None if this half must run in plain form."""
         if self.obstacle is not None or any(self.hooks):
             return None
-        pairs = ((None, None) if module is None else (module.weight, module.bias) for module in self.holders)
+        pairs: Any = ((None, None) if module is None else (module.weight, module.bias) for module in self.holders)
         return [parameter for pair in pairs for parameter in pair]
 
     def describe(self) -> str:

@@ -130,7 +130,7 @@ class _Reader:
         kept = [SourcedExample(*example) for example in fitted if example is not None]
         for example in kept:
             example.path, example.line = record.path, record.line
-        return hashlib.sha256(repr(conversation).encode()).digest(), [*kept]
+        return hashlib.sha256(repr(conversation).encode()).digest(), list[Example](kept)
 
     def _fit(self, example: Example, record: JsonRecord) -> Example | None:
         if len(example.ids) - 1 <= self._length:

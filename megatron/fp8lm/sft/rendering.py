@@ -127,7 +127,9 @@ class Renderer:
 
     def _with_reasoning(self, turns: Sequence[Turn], conversation: Conversation, prompt: str) -> str | None:
         """What the model should write after `prompt`; None unless reasoning tags alone set that apart from a turn."""
-        (opening, closing), (*earlier, turn) = self.reasoning_tags, turns
+        assert self.reasoning_tags
+        opening, closing = self.reasoning_tags
+        *earlier, turn = turns
         bare = self.render((*earlier, Turn("assistant", _PLACEHOLDER)), conversation, asking=False)
         head = bare.rpartition(_PLACEHOLDER)[0]
         in_prompt = prompt[len(head) :]

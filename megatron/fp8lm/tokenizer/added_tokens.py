@@ -91,7 +91,7 @@ def add_declared(
         plain = dict.fromkeys(_OPTIONS, False) | {"normalized": not options.get("special", False)}
         added[text] = {"id": ids[text], "content": text, **{name: options.get(name, plain[name]) for name in _OPTIONS}}
     # Gemma 3's text models share a tokenizer whose last token, for images, only the larger models have.
-    last = next(reversed(added.values()), {})
+    last: dict[str, Any] = next(reversed(added.values()), {})
     needed = {token["content"] for token in declared if token.get("must_exist")}
     if embeddings and last.get("id") == embeddings and last.get("special") and last["content"] not in needed:
         left_out.append(repr(added.pop(last["content"])["content"]))

@@ -21,7 +21,13 @@ import torch
 from megatron.fp8lm.checkpoint.manifest import data_key
 from megatron.fp8lm.checkpoint.megatron_format.buckets import BUCKET_KEY, UnknownLayout, bucket_windows
 from megatron.fp8lm.checkpoint.megatron_format.index import ROUTER_BIAS, Index
-from megatron.fp8lm.checkpoint.megatron_format.windows import Rectangle, WindowedTensor, WindowReader, flat_windows
+from megatron.fp8lm.checkpoint.megatron_format.windows import (
+    Rectangle,
+    Window,
+    WindowedTensor,
+    WindowReader,
+    flat_windows,
+)
 from megatron.fp8lm.checkpoint.shards import StoredTensor
 from megatron.fp8lm.errors import UserError
 
@@ -116,7 +122,7 @@ class OptimizerReader(WindowReader):
         sizes = [length // max(count, 1) for length, count in zip(shape, grid, strict=False)]
         if len(grid) != len(shape) or torch.Size(grid).numel() * elements != torch.Size(shape).numel():
             raise self._refusal(f"its state for {name} has shape {list(tensor.shape)}, and the weight {list(shape)}")
-        windows = []
+        windows: list[Window] = []
         for chunk in tensor.chunks:
             corner = [number * size for number, size in zip(chunk.offsets, sizes, strict=False)]
             windows += flat_windows(Rectangle.at(corner, sizes), chunk, chunk.offsets[-1])

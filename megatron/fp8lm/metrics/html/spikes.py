@@ -77,7 +77,7 @@ def _spikes_in(metrics: Metrics, key: str, quantity: str, least_ratio: float) ->
     usual = np.append(np.full(_BEFORE, np.inf), np.median(sliding_window_view(y[:-1], _BEFORE), axis=1))
     bar = usual + np.maximum(_DEVIATIONS * _noise(y), math.log(least_ratio))
     stop = 0
-    for start in np.flatnonzero(y > bar):
+    for start in np.flatnonzero(y > bar).tolist():
         if start >= stop:
             stop = start + int(np.argmin(np.append(y[start : start + _LONGEST] > bar[start], False)))
             peak = start + int(y[start:stop].argmax())
