@@ -152,7 +152,7 @@ def overtaken_notices(directory: Path) -> list[str]:
         if takeover.name == TAKEOVER_DIRECTORY and (later := int((takeover.parent / TRACKER).read_text())) > iteration:
             return [
                 f"Megatron's own run in {takeover.parent} is further on, at iteration {later}: "
-                f"--ckpt-step {later} takes that over instead"
+                f"--ckpt-step {later} loads that instead"
             ]
     return []
 

@@ -97,6 +97,10 @@ def _check_balancing(args: Arguments, model: ModelConfig) -> None:
             f"{args.show('moe_router_enable_expert_bias')} needs --moe-router-score-function sigmoid or sqrtsoftplus"
         )
     args.ignore_without(biased, "no --moe-router-enable-expert-bias", "moe_router_bias_update_rate")
+    if not (biased or model.moe_router_force_load_balancing or any(coefficients) or kinds == ("none",)):
+        args.notices.append(
+            "Nothing balances the experts: see --moe-aux-loss-coeff and --moe-router-enable-expert-bias."
+        )
     if model.moe_router_force_load_balancing:
         args.notices.append("--moe-router-force-load-balancing routes at random: the run measures speed, not loss.")
 

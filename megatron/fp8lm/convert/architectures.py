@@ -103,6 +103,7 @@ FAMILIES = MappingProxyType(
 )
 CLASSES = MappingProxyType({kind: family.name for kind, family in FAMILIES.items()})
 _SEQUENCE = 2048  # an imported model's default --seq-length, where it reaches that far
+_ACTIVATIONS = ("swiglu", "geglu", "squared_relu")
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 # Our field, and its key in GPT-2's config and in the others'.
 _SIZES = (
@@ -308,10 +309,9 @@ def _check_expressed(kind: str, model: ModelConfig) -> None:
     if gemma and slides and model.window_rotary_base is None and positions.rope_scaling(model):
         named.append("a scaled RoPE in its windows (no --window-rotary-base)")
     if named:
-        activation = next(
-            (as_flag(key, True) for key in ("swiglu", "geglu", "squared_relu") if getattr(model, key)), ""
-        )
+        activation = next((as_flag(key, True) for key in _ACTIVATIONS if getattr(model, key)), "GELU")
+        context = "" if kind in mixtures.COUNTS else f"{activation} with "  # which chose a dense model's family
         raise UserError(
-            f"Transformers' nearest architecture, {family.name}, cannot express {activation or 'GELU'} with "
-            f"{' and '.join(named)}; --format megatron-core exports whatever Megatron has flags for"
+            f"Transformers' nearest architecture, {family.name}, cannot express {context}{' and '.join(named)}; "
+            "--format megatron-core exports whatever Megatron has flags for"
         )

@@ -22,6 +22,8 @@ from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
 
 _RELEASE = "release"  # Megatron's name for weights that belong to no iteration
+VOCABULARIES = ("embedding.word_embeddings.weight", "output_layer.weight")
+_MOST_TENSOR_RANKS = 8  # for which the vocabulary is padded in advance
 _OBJECTS_FILE = "__0_1.distcp"
 # Modules that ask for an "extra state", under the local spec or Transformer Engine's. None means that there is none.
 _WITH_EXTRA_STATE = ("self_attention.core_attention", "self_attention.linear_qkv", "self_attention.linear_proj")
@@ -56,15 +58,33 @@ def write(
     tokenizer: Tokenizer,
 ) -> None:
     (release := folder / _RELEASE).mkdir()
-    pieces = (piece for name, shape in shapes.items() for piece in pieces_of(name, shape, model, values(name)))
-    write_index(release, shards.write_shard(release, 0, pieces), model, 0, {})
+
+    def pieces() -> Iterator[shards.Piece]:
+        for name, shape in shapes.items():
+            padded, weight = padded_shape(name, shape, model), values(name)
+            yield from pieces_of(name, padded, model, weight)
+            if padded != shape:
+                mean = weight.mean(0, dtype=torch.float32).to(weight.dtype)
+                yield from pieces_of(name, padded, model, mean.expand(padded[0] - shape[0], -1), shape[0])
+
+    write_index(release, shards.write_shard(release, 0, pieces()), model, 0, {})
     write_description(folder, model, tokenizer)
     (folder / TRACKER).write_text(_RELEASE)
 
     written = Checkpoint(release)
-    for name in shapes:
-        if not torch.equal(written.values(name), values(name).float()):
+    for name, shape in shapes.items():
+        if not torch.equal(written.values(name)[: shape[0]], values(name).float()):
             raise UserError(f"nothing was exported: {name} does not read back as it was written")
+
+
+def padded_shape(name: str, shape: tuple[int, ...], model: ModelConfig) -> tuple[int, ...]:
+    """Megatron pads the vocabulary, and its softmax includes the padding.
+
+    Rows that a checkpoint lacks would be zeros there, with logits that may dwarf the real ones. So they are written as
+    the mean row: n of them beside V real ones raise the loss by at most n / V.
+    """
+    multiple = model.make_vocab_size_divisible_by * _MOST_TENSOR_RANKS
+    return (-(-shape[0] // multiple) * multiple, shape[1]) if name in VOCABULARIES else shape
 
 
 def _layer_key(model: ModelConfig, layer: int) -> tuple[str, tuple[int, ...], tuple[int, ...]]:

@@ -23,14 +23,12 @@ from megatron.fp8lm.checkpoint.megatron_format.index import ROUTER_BIAS
 from megatron.fp8lm.checkpoint.megatron_format.optimizer_state import PARTS
 from megatron.fp8lm.checkpoint.megatron_format.progress import LOSS_SCALE_FIELDS, SCHEDULE_FIELDS
 from megatron.fp8lm.checkpoint.reader import stripes
-from megatron.fp8lm.checkpoint.takeover import MegatronCheckpoint
+from megatron.fp8lm.checkpoint.takeover import MegatronCheckpoint, overtaken_notices
 from megatron.fp8lm.convert import for_megatron
 from megatron.fp8lm.convert.staging import staged
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.model.build import DTYPES
 
-_VOCABULARIES = ("embedding.word_embeddings.weight", "output_layer.weight")
-_MOST_TENSOR_RANKS = 8  # for which the vocabulary is padded in advance
 _MASTERS, _PLAIN_MASTERS = "optimizer.state.param.", "optimizer.state.fp32_param."
 
 
@@ -57,6 +55,8 @@ def export_run(
         for_megatron.write_description(folder, config.model, checkpoint.tokenizer())
         (folder / TRACKER).write_text(str(iteration))
         export.check(MegatronCheckpoint(directory))
+    for notice in overtaken_notices(checkpoint.directory):
+        print(notice)
     print(f"exported {checkpoint.directory} to {output} in {dtype}, for Megatron-LM's --load; all reads back equal")
     if config.model.z_loss_coeff:
         print("Megatron-LM has no --z-loss-coeff, so it will go on without that term")
@@ -99,12 +99,7 @@ def _installed_adam() -> str:
 
 
 class _Export:
-    """The tensors, a stripe of rows at a time.
-
-    Megatron pads the vocabulary, and its softmax includes the padding. Rows that the checkpoint lacks would be zeros
-    there, with logits that may dwarf the real ones. So they are written as the mean row: n of them beside V real ones
-    raise the loss by at most n / V.
-    """
+    """The tensors, a stripe of rows at a time."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         self._checkpoint, self._dtype, self._model = checkpoint, dtype, checkpoint.config().model
@@ -112,9 +107,7 @@ class _Export:
 
     def pieces(self) -> Iterator[shards.Piece]:
         for name, parameter in self._checkpoint.parameters.items():
-            shape = parameter.shape
-            if name in _VOCABULARIES:
-                shape = (_round_up(shape[0], self._model.make_vocab_size_divisible_by * _MOST_TENSOR_RANKS), shape[1])
+            shape = for_megatron.padded_shape(name, parameter.shape, self._model)
             pieces = functools.partial(for_megatron.pieces_of, name, shape, self._model)
             for part, row, values in self._stripes(name, shape):
                 if part == "master":
@@ -189,7 +182,7 @@ def _arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     # Megatron reads on through the validation set, from one validation to the next.
     validations = state["iteration"] // training.eval_interval - lineage.get("iteration", 0) // training.eval_interval
     validated = validations * training.eval_iters * training.batches.final
-    embeddings = checkpoint.parameters[_VOCABULARIES[0]].shape[0]
+    embeddings = checkpoint.parameters[for_megatron.VOCABULARIES[0]].shape[0]
     return {
         **model_values(model),
         "moe_layer_freq": model.moe_layer_freq if isinstance(model.moe_layer_freq, int) else list(model.moe_layer_freq),

@@ -25,7 +25,7 @@ def read_mixture(config: Settings, model: ModelConfig) -> ModelConfig:
     kind = config.get("model_type")
     config.only("clip_qkv", None, None)
     qwen, mixtral = kind == "qwen3_moe", kind == "mixtral"
-    return replace(
+    model = replace(
         model,
         num_experts=config.size(COUNTS[kind], config.get("num_experts", config.get("num_local_experts"))),
         moe_ffn_hidden_size=config.size("moe_intermediate_size" if qwen else "intermediate_size"),
@@ -35,6 +35,11 @@ def read_mixture(config: Settings, model: ModelConfig) -> ModelConfig:
         moe_aux_loss_coeff=(config.real("router_aux_loss_coef", 0.01 if kind == "olmoe" else 0.001),),
         moe_input_jitter_eps=config.real("router_jitter_noise", 0.0) or None if mixtral else None,
     )
+    if model.moe_router_topk == 1 and not model.moe_router_pre_softmax:
+        raise UserError(
+            f"{config.origin} is not supported: one expert a token, with a gate of 1, cannot train a router"
+        )
+    return model
 
 
 def _read_layers(config: Settings, layers: int) -> int | tuple[int, ...]:

@@ -7,7 +7,8 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from megatron.fp8lm.errors import UserError
 # A document is tokenised whole, and a tokenizer needs some tens of bytes a character.
 MAX_DOCUMENT_CHARACTERS = 1 << 26
 
+CUT_OFF = "the file is cut off here"
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
 _CORPUS_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".txt", "")
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|zstd)$", re.IGNORECASE)
@@ -40,7 +42,7 @@ _OTHER_FORMATS = {
 
 
 class Fault(NamedTuple):
-    """A record that cannot be used. The rest of its file still can."""
+    """A record that cannot be used. The rest of its file still can, unless the reason is `CUT_OFF`."""
 
     path: str
     line: int  # in Parquet, the row, from 1
@@ -83,6 +85,27 @@ def expand_paths(patterns: Iterable[str], flag: str = "--input") -> tuple[str, .
         if not os.access(path, os.R_OK):
             raise UserError(f"{flag} {path} cannot be read")
     return tuple(paths)
+
+
+def selection_notices(patterns: Iterable[str], paths: Sequence[str]) -> Iterator[str]:
+    """What may surprise in the `paths` that `expand_paths` gave: files that come twice, and data left out."""
+    counts = Counter(map(os.path.realpath, paths))
+    if repeated := [path for path, count in counts.items() if count > 1]:
+        yield f"files that are read more than once: {len(repeated):,}, such as {repeated[0]}"
+    for folder in filter(os.path.isdir, patterns):
+        files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+        data = (path for path in files if without_compression_suffix(path).suffix.lower() in (".jsonl", ".parquet"))
+        if left := sorted(path for path in data if os.path.realpath(path) not in counts):
+            yield f"data files that are passed over for a . or _ in front of a name: {len(left):,}, such as {left[0]}"
+
+
+def cut_off_notices(faults: Iterable[Fault]) -> list[str]:
+    """An unknown number of records is lost with each of these, so none is left unnamed."""
+    return [
+        f"{fault.path} is cut off: all from line {fault.line:,} on is lost"
+        for fault in faults
+        if fault.reason == CUT_OFF
+    ]
 
 
 def _shards_in(folder: str, flag: str) -> list[str]:
@@ -133,7 +156,7 @@ def read_lines(path: str, raw: io.BufferedReader) -> Iterator[Line | Fault]:
                     yield Line(number, text.removeprefix("\ufeff").removesuffix("\n") + "\n")
                 number += 1
     except (EOFError, UnicodeDecodeError):
-        yield Fault(path, number, "the file is cut off here")
+        yield Fault(path, number, CUT_OFF)
     except (gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
         # Not a fault to skip: a failed checksum puts the lines already read in doubt too.
         kind = "Zstandard" if isinstance(error, zstandard.ZstdError) else "gzip"

@@ -21,6 +21,7 @@ from megatron.fp8lm.checkpoint import Checkpoint, checkpoints_in
 from megatron.fp8lm.checkpoint.compatibility import check_settings, check_weights
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.checkpoint.state import local_values
+from megatron.fp8lm.checkpoint.takeover import overtaken_notices
 from megatron.fp8lm.config.schema import RunConfig
 from megatron.fp8lm.inference.kv_cache import PROBE_LENGTH, KVCache, suits_cache
 from megatron.fp8lm.model.build import Outline, channel_over, declare_model, dtype_of
@@ -41,7 +42,10 @@ def open_checkpoint(config: RunConfig, tokenizer: Tokenizer, topology: Topology)
     ranks = Ranks(topology.control)
     path = ranks.first(lambda: checkpoints_in(Path(str(config.checkpoint.load)), config.checkpoint.ckpt_step)[0])
     checkpoint = ranks.each(lambda: Checkpoint(path))
-    return checkpoint, check_settings(checkpoint, config.model, tokenizer)
+    notices = check_settings(checkpoint, config.model, tokenizer) + overtaken_notices(path)
+    return checkpoint, [
+        notice for notice in notices if "moe_expert_capacity_factor" not in notice
+    ]  # which is announced
 
 
 def stored_name(name: str, outline: Outline) -> str:

@@ -140,11 +140,14 @@ class Planner:
         if config.model.num_experts is None:
             return []
         imbalance = 1 if self.cluster is None else self.cluster.assumptions.imbalance
+        imbalance = min(imbalance, config.parallel.expert_model_parallel_size)
         notices = []
-        if config.parallel.expert_ranks > 1 and imbalance == 1:
+        if config.parallel.expert_model_parallel_size > 1 and imbalance == 1:
             notices.append("routing is taken to be even. A busier rank needs more: try --assume imbalance=2")
-        elif config.parallel.expert_ranks > 1:
-            notices.append(f"the figures are for a rank whose experts get {imbalance:g} times their share of tokens")
+        elif imbalance > 1:
+            notices.append(
+                f"the figures are for a rank whose experts get up to {imbalance:g} times their share of tokens"
+            )
         kinds = {kind for stage in layout for chunk in stage for kind in chunk}
         traces = [self._trace(config, kind, kind.group, first=False, last=False) for kind in kinds]
         reasons = sorted({reason for each in traces for reason in each.loop_reasons})

@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import NoReturn
 
-from megatron.fp8lm.data.input_files import Fault, expand_paths
+from megatron.fp8lm.data.input_files import Fault, cut_off_notices, expand_paths, selection_notices
 from megatron.fp8lm.data.records import Inputs
 from megatron.fp8lm.errors import UserError
 
@@ -38,7 +38,10 @@ def positive_integer(text: str) -> int:
 
 def inputs_from_flags(flags: argparse.Namespace) -> Inputs:
     keys = tuple(dict.fromkeys(flags.json_keys))
-    return Inputs(expand_paths(flags.input), keys, flags.input_format, flags.text_documents)
+    paths = expand_paths(flags.input)
+    for notice in selection_notices(flags.input, paths):
+        print(notice, file=sys.stderr)
+    return Inputs(paths, keys, flags.input_format, flags.text_documents)
 
 
 class FaultLog:
@@ -47,14 +50,16 @@ class FaultLog:
     def __init__(self, skip: bool) -> None:
         self._skip = skip
         self._count = 0
+        self._losses: list[str] = []
 
     def add(self, fault: Fault) -> None:
         if not self._skip:
             raise UserError(f"{fault}. Nothing was written; --skip-bad-records goes on past such records")
         self._count += 1
+        self._losses += cut_off_notices([fault])
         if self._count <= _FAULTS_SHOWN:
             print(f"skipped {fault}", file=sys.stderr)
 
     def print_count(self) -> None:
         if self._skip:
-            print(f"bad records skipped: {self._count:,}")
+            print(*self._losses, f"bad records skipped: {self._count:,}", sep="\n")

@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from megatron.fp8lm.config.schema import RunConfig
-from megatron.fp8lm.data.input_files import Fault, expand_paths
+from megatron.fp8lm.data.input_files import Fault, cut_off_notices, expand_paths
 from megatron.fp8lm.data.records import JsonRecord, read_json_records
 from megatron.fp8lm.data.sources import SPLIT_NAMES
 from megatron.fp8lm.errors import UserError
@@ -151,7 +151,7 @@ class _Reader:
         return Example(*(values[: answers[-1] + 1].copy() for values in example))
 
     def notices(self) -> list[str]:
-        notices = [f"skipped {fault}" for fault in self._faults[:_FAULTS_SHOWN]]
+        notices = [f"skipped {fault}" for fault in self._faults[:_FAULTS_SHOWN]] + cut_off_notices(self._faults)
         notices += [f"bad records skipped: {len(self._faults):,}"] if self._faults else []
         if self._truncated or self._dropped:
             counts = f"{self._truncated:,} truncated, {self._dropped:,} dropped"

@@ -73,6 +73,11 @@ def train(
     unsaved = False  # whether any step was applied since the last save
     latest: range | None = None  # the samples of the last step that was run
     left_out = frozenset(training.iterations_to_skip)
+    if outside := sorted(iteration for iteration in left_out if not trainer.iteration < iteration <= end):
+        reporter.message(
+            f"--iterations-to-skip {' '.join(map(str, outside))} has no effect on this launch, which runs iterations "
+            f"{trainer.iteration + 1} to {end}. To undo a step that was taken, go back with --ckpt-step."
+        )
     with (
         contextlib.closing(feed.TrainingFeed(trainer, datasets.train)) as data,
         Profiler(config, topology.rank, topology.device) as profiler,

@@ -235,6 +235,11 @@ def test_saving_to_the_same_directory_leaves_megatrons_files_alone(live):
 
     (folder / TRACKER).write_text("15")
     assert "further on, at iteration 15" in fp8lm(f"{command} --dry-run")[1]
+    for flags in (
+        "generate --prompt 1 --max-new-tokens 1",
+        f"export-hf --format megatron-lm --output {folder}/../back",
+    ):
+        assert "further on, at iteration 15" in fp8lm(f"{flags} --load {folder}")[1]
 
 
 def test_a_flipped_bit_in_a_moment_falls_back_and_renames_nothing(live):
@@ -257,6 +262,7 @@ def test_a_flipped_bit_in_a_moment_falls_back_and_renames_nothing(live):
     [
         ("--load {0} --finetune --exit-interval 1", 0, "starting at iteration 0 with a new optimizer"),
         ("--load {0} --no-load-optim", 0, "at sample 80\nAdam's moments start from zero"),
+        ("--load {0} --iterations-to-skip 3 11 5000", 0, "--iterations-to-skip 3 5000 has no effect on this launch"),
         ("--load {0} --seed 5", 0, "seed was 1234 and is 5"),
         ("--load {0}/iter_0000010 --save {0}", 0, f"saved iteration 11 to {{0}}/{TAKEOVER_DIRECTORY}"),
         ("--load {0} --lr 1e-3", 2, "max_lr was 0.003 and is 0.001"),

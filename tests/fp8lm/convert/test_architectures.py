@@ -53,7 +53,7 @@ def test_a_written_config_reads_back_as_the_same_model(flags, kind):
         (f"{LLAMA} --num-experts 4 --moe-router-score-function sigmoid --add-qkv-bias", "sigmoid and --add-qkv-bias"),
         (f"{QWEN3} --num-experts 4 --moe-shared-expert-intermediate-size 32", "--moe-shared-expert-intermediate-size"),
         (f"{QWEN3} --num-experts 4 --window-size 7,0 --window-attn-skip-freq 2", "--window-attn-skip-freq 2"),
-        ("--num-experts 4", "MixtralForCausalLM, cannot express GELU with"),
+        ("--num-experts 4", "MixtralForCausalLM, cannot express --normalization LayerNorm"),
         (f"{LLAMA} --spec examples.gated_attention GatedLayer", "--spec examples.gated_attention GatedLayer"),
     ],
 )

@@ -172,7 +172,10 @@ def _load_into_stock(folder, flags):
     assert state["checkpoint_version"] == 3.0
     with opened(f"{flags} {TP} --load {folder.parent}/run") as (trainer, _, _):
         ours = {e.name: e.slot.master_values().view(e.partition.local_shape).bfloat16() for e in trainer.entries}
-    torch.testing.assert_close({key: value.data for key, value in model.named_parameters()}, ours, rtol=0, atol=0)
+    theirs = {key: value.data for key, value in model.named_parameters()}
+    for key in {"embedding.word_embeddings.weight", "output_layer.weight"} & ours.keys() if dist.get_rank() else ():
+        ours[key][300 - 256 :] = Checkpoint(folder / "release").values(key, range(300)).mean(0)  # and not zeros
+    torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
     return dist.get_rank(), len(ours)
 
 

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
+from megatron.fp8lm import cli
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.preprocess import main
 
@@ -206,3 +207,15 @@ def test_the_tool_exits_2_on_a_fault_and_never_imports_torch():
     (message,) = (line for line in lines if not line.startswith("import time:"))
     assert (done.returncode, "in.jsonl:3" in message) == (2, True)
     assert ("numpy" in imported, "torch" in imported) == (True, False)
+
+
+def test_what_is_lost_repeated_or_passed_over_is_named(tmp_path, capsys):
+    (folder := tmp_path / "corpus").mkdir()
+    (folder / "a.jsonl").write_text("{\n" * 12)  # more than are shown
+    (folder / "_b.jsonl").write_text('{"text": "1"}\n')
+    (folder / "c.jsonl.gz").write_bytes(gzip.compress(b'{"text": "1 2"}\n' * 50)[:-4])
+    flags = f"--tokenizer-type NullTokenizer --vocab-size 9 --output-prefix {tmp_path}/out --skip-bad-records"
+    assert cli.main(f"preprocess --input {folder} {folder}/a.jsonl {flags}".split()) == 0
+    out, err = capsys.readouterr()
+    assert f"{folder}/c.jsonl.gz is cut off: all from line 51 on is lost" in out
+    assert f"more than once: 1, such as {folder}/a.jsonl" in err and f"1, such as {folder}/_b.jsonl" in err
