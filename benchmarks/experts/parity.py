@@ -1,21 +1,14 @@
 """Mixtures of experts in FP32, against Megatron-LM's own loop and against one process. Needs megatron-core 0.21.
 
-Both trainers get the same flags. Megatron's model is given our initial weights before its first step.
+Both trainers get the same flags, and start from an export of our weights after one step.
 """
 
 from __future__ import annotations
 
-import functools
-import importlib
-import re
-import warnings
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
-import torch
-
-from benchmarks.in_process import open_trainer
 from benchmarks.megatron_lm import launcher
 from benchmarks.runs import record
 
@@ -50,31 +43,6 @@ LAYOUTS = {
     "EP x PP": f"{EP} --pipeline-model-parallel-size 2",
     "EP x CP": f"{EP} --context-parallel-size 2",
 }
-_LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.")
-
-
-def _initial_weights(flags: str) -> dict[str, torch.Tensor]:
-    """Without their padding."""
-    with open_trainer(f"{flags} --distributed-backend gloo") as trainer:
-        return {
-            entry.name: torch.cat([entry.slot.parameter.detach()[at : at + n] for at, _, n in entry.partition.spans()])
-            for entry in trainer.entries
-        }
-
-
-def _step_from(weights: dict[str, torch.Tensor], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Megatron's `train_step`, whose third argument is the model. Only expert parallelism may divide that."""
-    from megatron.core.utils import unwrap_model
-
-    (model,) = unwrap_model(args[2])
-    for name, parameter in model.named_parameters() if weights else ():
-        values = weights[_LOCAL_EXPERT.sub("", name)]
-        if local := _LOCAL_EXPERT.search(name):
-            mixture = model.get_submodule(name.partition(".experts.")[0])
-            values = values.split(len(parameter))[mixture.local_expert_indices[int(local[1])]]
-        parameter.data.copy_(values)
-    weights.clear()
-    return step(*args, **kwargs)
 
 
 def differences(found: launcher.Steps, expected: launcher.Steps) -> dict[str, float]:
@@ -89,14 +57,11 @@ def differences(found: launcher.Steps, expected: launcher.Steps) -> dict[str, fl
 def against_megatron_lm(model: str, steps: int) -> Mapping[str, float]:
     """At EP=2."""
     flags = f"{COMMON} {model} --train-iters {steps}"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        training = importlib.import_module("megatron.training.training")
-    with mock.patch.object(
-        training, "train_step", functools.partial(_step_from, _initial_weights(flags), training.train_step)
-    ):
-        theirs = launcher.megatron_lm_steps(f"{flags} {EP}", 2)
-    return differences(launcher.fp8lm_steps(f"{flags} {EP}", 2), theirs)
+    with tempfile.TemporaryDirectory() as folder:
+        launcher.fp8lm(f"{flags} --exit-interval 1 --save {folder}/run")
+        launcher.export(f"--format megatron-core --load {folder}/run --output {folder}/start")
+        flags += f" {EP} --load {folder}/start --finetune"
+        return differences(launcher.fp8lm_steps(flags, 2), launcher.megatron_lm_steps(flags, 2))
 
 
 def main() -> None:

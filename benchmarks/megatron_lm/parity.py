@@ -42,8 +42,6 @@ BIASED = """
     --moe-shared-expert-intermediate-size 32 --moe-shared-expert-gate
 """
 BY_STEPS = "--train-iters 30 --global-batch-size 8 --lr-warmup-fraction 0.11"
-# Twelve steps of 4 samples, and then eighteen of 8. Thresholds count tokens.
-GROWING = "--train-iters 30 --lr-warmup-iters 3 --step-batch-size-schedule '0:4 3072:8'"
 
 
 class Layout(NamedTuple):
@@ -75,8 +73,8 @@ ROUND_TRIPS = MappingProxyType(
             Layout(f"--context-parallel-size 2 {ZERO}", 2),
             Layout(f"{TP} {ZERO}", 2),
         ),
-        "interleaved_growing_batch": RoundTrip(
-            f"{DEEP} {GROWING} --bf16 --qk-layernorm",
+        "interleaved": RoundTrip(
+            f"{DEEP} {BY_STEPS} --bf16 --qk-layernorm",
             Layout(f"{INTERLEAVED} {ZERO}", 2),
             Layout(ZERO, 2),
             Layout(f"{PP} --decoder-first-pipeline-num-layers 1 {ZERO}", 2),

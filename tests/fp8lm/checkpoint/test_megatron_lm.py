@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.experts import parity as experts
 from benchmarks.megatron_lm import parity
 from benchmarks.megatron_lm.launcher import has_megatron_lm
 from tests import workers
@@ -18,6 +19,7 @@ def _measure(folder):
     results = {name: parity.same_start(folder, data, parity.SAME_START[name]) for name in PARALLELISMS}
     for name, variants in ROUND_TRIPS.items():
         results[name] = parity.round_trip(folder / name, data, parity.ROUND_TRIPS[name], variants)
+    results["experts in FP32"] = experts.against_megatron_lm(experts.MODELS["sigmoid"], steps=5)
     return results
 
 
@@ -46,6 +48,10 @@ def test_fp32_losses_are_megatrons_for_twenty_steps(results, parallelism):
 def test_a_run_that_changes_hands_twice_follows_the_uninterrupted_one(results, name, level, gap):
     assert results[name][level]["taken_over"] < gap
     assert results[name][level]["given_back"] < gap
+
+
+def test_a_mixtures_losses_and_gradient_norms_are_megatrons_under_expert_parallelism(results):
+    assert max(results["experts in FP32"].values()) < 1e-5
 
 
 def test_the_comparison_would_notice_lost_moments(results):
