@@ -131,7 +131,9 @@ def plot(starts: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", type=Path, help="preference pairs, as examples.rlhf reads them")
-    pairs = parser.parse_args().pairs.resolve()
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="of the policy's runs (0 1 2)")
+    options = parser.parse_args()
+    pairs = options.pairs.resolve()
     try:
         folder = WORK / f"rlhf-{_digest(read_pairs(pairs))}"
     except InputError as error:
@@ -139,7 +141,7 @@ def main() -> None:
     os.environ.update(KEEP_LARGE_TENSORS, OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1")
     settings = parse([str(pairs), "--output", str(folder), "--opt-level", LEVEL])
     scores = reward_model(settings)
-    seeded = [dataclasses.replace(settings, seed=seed) for seed in SEEDS]
+    seeded = [dataclasses.replace(settings, seed=seed) for seed in options.seeds]
     starts = {
         start: [{level: policy_run(run, level, module) for level in (BASELINE, LEVEL)} for run in seeded]
         for start, module in STARTS
@@ -151,7 +153,7 @@ def main() -> None:
             f"from {start}, seed {seed}": {level: condensed(report) for level, report in reports.items()}
             | compare(reports[BASELINE], reports[LEVEL])
             for start, seeds in starts.items()
-            for seed, reports in zip(SEEDS, seeds, strict=True)
+            for seed, reports in zip(options.seeds, seeds, strict=True)
         },
         "first_step_over_the_masters": {level: first_step(settings, level) for level in (BASELINE, LEVEL)},
         "percent_less_memory_quoted_from_the_paper": dict(PAPER_SAVINGS),
