@@ -100,6 +100,8 @@ SPELLED_OUT = MappingProxyType(
             "_foreach_mul_",
             "_foreach_norm",
             "_foreach_zero_",
+            "_grouped_mm",
+            "_scaled_grouped_mm",
             "_scaled_mm",
             "_scaled_mm_v2",
             "_to_copy",

@@ -30,7 +30,7 @@ def _permute(make: CaseOperands) -> Arguments:
 
 
 def _combine(source: Format, target: Format, make: CaseOperands, *, transformed: bool) -> Arguments:
-    places = _scattered(make).view(-1, _TERMS)
+    places = _scattered(make)[: make.rows // _TERMS * _TERMS].view(-1, _TERMS)
     result = make.counted(make.stored(make.values(len(places), make.columns), target))
     width = min(BLOCK_SIZE, make.columns & -make.columns) if transformed else 1
     return make.matrix(source), places, make.values(*places.shape), result, width, 0.5

@@ -212,7 +212,9 @@ def test_experts_that_peft_adapts_keep_their_dtype():
 def sharded_and_not():
     results = []
     for sharded in (False, True):
-        model, optimizer = build("O4", shard_optimizer=sharded)
+        model = create().requires_grad_(False)  # without sharding, a wide gradient's mean is rounded once more
+        stack(model).requires_grad_()
+        model, optimizer = build("O4", model, shard_optimizer=sharded)
         losses = train(model, optimizer, range(dist.get_rank(), 6, 2), micro_batches=1)
         results.append((losses, stack(model).gate_up_proj.detach().clone()))
     return results, len(slot_of(stack(model).gate_up_proj).owned)
@@ -220,5 +222,4 @@ def sharded_and_not():
 
 def test_ranks_shard_the_experts_state():
     (first, rows), (second, _) = workers.run(2, sharded_and_not)
-    assert rows == 4 * 192 // 2 and same(first[1][1], second[1][1])
-    assert first[1][0] == pytest.approx(first[0][0], rel=1e-3) and error(first[1][1], first[0][1]) < 5e-3
+    assert rows == 4 * 192 // 2 and same(first[0], first[1]) and same(first[1][1], second[1][1])

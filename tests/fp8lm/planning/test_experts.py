@@ -20,6 +20,8 @@ def test_only_a_loop_grows_with_the_experts_and_only_a_loop_or_a_link_makes_the_
     few, many = (planned(f"{MIXTURE} {count} {GROUPED}", 1) for count in (4, 16))
     assert counts(few) == counts(many) == (counts(few)[0], 0) and "loop" not in str(few.notices)
     assert few.micro_batch.gpu["gemm_grouped_fp8"] > 0 and "idle" not in few.micro_batch.gpu
+    grouped = Launch("_scaled_grouped_mm", memory=0, unit="grouped_fp8", arithmetic=1)
+    assert Prices(Assumptions(fp8=0.5, grouped=0.5), attention=1).launch(grouped) == 4
     assert counts(planned(f"{MIXTURE} 4 {GROUPED} {EP2}", 2))[1] == 2
     few, many = (planned(f"{MIXTURE} {count}", 1) for count in (4, 8))
     assert counts(many)[0] > counts(few)[0] and counts(many)[1] == 2 and "run in a loop" in many.notices[-1]

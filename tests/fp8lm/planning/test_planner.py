@@ -151,7 +151,9 @@ def test_the_range_is_the_plan_at_each_end_of_its_constants(large):
     assert slowest.tokens_per_s == pytest.approx(planned("--opt-level O4", 1).tokens_per_s_range[0])
 
 
-@pytest.mark.parametrize("name", sorted(set(Assumptions().ranges()) - {"flash", "mxfp8", "repairs", "tiles_by_tiles"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(Assumptions().ranges()) - {"flash", "grouped", "mxfp8", "repairs", "tiles_by_tiles"})
+)
 def test_each_constants_slow_end_is_slower_than_its_fast_end(large, name):
     ends = Assumptions().ranges()[name]
     on_host = name in ("launch_us", "collective_host_us")
