@@ -72,7 +72,7 @@ LAYOUTS = {
     "buckets_chained": (
         f"{GPT} {LLAMA} {INTERLEAVED}",
         "dp_reshardable",
-        {"optimizer": {"overlap_param_gather_with_optimizer_step": True}},
+        {"optimizer": {"overlap_param_gather": True, "overlap_param_gather_with_optimizer_step": True}},
     ),
     "transformer_engine": (
         f"{GPT} {LLAMA} --add-qkv-bias {TP} {BUCKETS}",

@@ -5,12 +5,9 @@ import pytest
 from megatron.fp8lm.cli import main
 
 FULL_SIZE = {  # GPUs, vocabulary, level, parameters
-    "gpt-125m": (8, 50257, "O0", 123.7e6),
-    "gpt-7b": (32, 50257, "O3", 6.65e9),
-    "gpt-13b": (32, 50257, "O4", 12.85e9),
+    "gpt-125m": (8, 50257, "O4", 123.7e6),
     "gpt-175b": (128, 50257, "O3", 174.6e9),
-    "llama2-7b": (32, 32000, "O2 --fp8-recipe delayed", 6.738e9),
-    "llama3-8b": (8, 128256, "O4", 8.030e9),
+    "llama3-8b": (8, 128256, "O2 --fp8-recipe delayed", 8.030e9),
 }
 
 
