@@ -59,8 +59,10 @@ class Half:
         """The function's arguments, or None if this half must run in plain form."""
         if self.obstacle is not None or any(self.hooks):
             return None
-        pairs: Any = ((None, None) if module is None else (module.weight, module.bias) for module in self.holders)
-        return [parameter for pair in pairs for parameter in pair]
+        found: list[Any] = []
+        for module in self.holders:  # no comprehension, as the host pays for each call in every layer
+            found += (None, None) if module is None else (module.weight, module.bias)
+        return found
 
     def describe(self) -> str:
         obstacle = self.obstacle or ("a module has a hook" if any(self.hooks) else None)
@@ -242,7 +244,7 @@ class BeforeAttention(torch.autograd.Function):
     def backward(ctx: Any, residual: torch.Tensor, *heads: torch.Tensor) -> Grads:
         layer, site, attention = ctx.layer, ctx.site, ctx.layer.self_attention
         kept, *qk_kept = _take(ctx)
-        dq, dk, dv = (grad if grad.stride(3) == 1 else grad.contiguous() for grad in heads)
+        dq, dk, dv = [grad if grad.stride(3) == 1 else grad.contiguous() for grad in heads]
         if qk_kept:
             dq, *q_grads = _qk_norm_backward(attention, attention.q_layernorm, dq, qk_kept.pop(0))
             dk, *k_grads = _qk_norm_backward(attention, attention.k_layernorm, dk, qk_kept.pop())
