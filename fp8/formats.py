@@ -92,3 +92,7 @@ def scale_for(amax: torch.Tensor, fmt: Format) -> torch.Tensor:
 
 
 __getattr__ = forwarding(__name__)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -12,14 +12,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp8 import kernels
-from fp8.formats import BLOCK_SIZE, FORMAT_OF_DTYPE, FP16, Block, Format
+from fp8.formats import BLOCK_SIZE, FORMAT_OF_DTYPE, FP16, Block, Format, round_up
 from fp8.qtensor import QTensor
 
 _WIDE = 512  # from this many columns on, rows are padded to 16 bytes so that a GPU can use them in place
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 @functools.cache
@@ -27,11 +23,11 @@ def _row_layout(columns: int, dtype: torch.dtype, shares_scale: bool) -> tuple[i
     """A row in bytes: the end of its values, the place of its block scales if it has any, and its length."""
     fmt = FORMAT_OF_DTYPE[dtype]
     values = columns * dtype.itemsize
-    start = _round_up(values, 4)
+    start = round_up(values, 4)
     if shares_scale or not fmt.scaled or fmt is FP16:
         return values, None, start
     stop = start + 4 * -(-columns // BLOCK_SIZE)
-    return values, slice(start, stop), _round_up(stop, 16 if columns >= _WIDE else 4)
+    return values, slice(start, stop), round_up(stop, 16 if columns >= _WIDE else 4)
 
 
 def row_bytes(columns: int, fmt: Format, *, shares_scale: bool = False) -> int:

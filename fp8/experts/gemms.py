@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from fp8 import hardware
-from fp8.experts.groups import Groups, round_up
-from fp8.formats import BLOCK_SIZE, E4M3, E5M2, Block, Format
+from fp8.experts.groups import Groups
+from fp8.formats import BLOCK_SIZE, E4M3, E5M2, Block, Format, round_up
 from fp8.kernels import grouped_gemm
 from fp8.kernels.gemm import ALIGNMENT
 from fp8.linear.gemms import Fp8Product, NativeProduct, Operand, Product

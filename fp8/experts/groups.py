@@ -16,16 +16,12 @@ import torch.nn.functional as F
 
 from fp8._torch_private import is_fake
 from fp8.experts.forecast import Forecast
-from fp8.formats import BLOCK_SIZE
+from fp8.formats import BLOCK_SIZE, round_up
 
 
 def has_values(tensor: torch.Tensor) -> bool:
     """False while a planner traces shapes. A `Forecast` then gives the counts."""
     return not (tensor.is_meta or is_fake(tensor))
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 @dataclass(frozen=True, eq=False)

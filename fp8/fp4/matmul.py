@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from fp8 import hardware
-from fp8.formats import E4M3, Block
+from fp8.formats import E4M3, Block, round_up
 from fp8.fp4.kernels import fp4_unpack
-from fp8.fp4.packed import GROUP, Packed, round_up
+from fp8.fp4.packed import GROUP, Packed
 from fp8.kernels.gemm import plain_matmul, scaled_matmul
 from fp8.qtensor import QTensor
 from fp8.quantization import transpose

@@ -14,15 +14,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fp8.formats import E2M1
+from fp8.formats import E2M1, round_up
 from fp8.qtensor import QTensor
 from fp8.wire import Wire
 
 GROUP = 16  # values under one block scale
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 @dataclass(frozen=True, eq=False)

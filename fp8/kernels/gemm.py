@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fp8.formats import BLOCK_SIZE, E5M2, Block
+from fp8.formats import BLOCK_SIZE, E5M2, Block, round_up
 from fp8.hardware import cpu_multiplies_bf16
 from fp8.kernels.mxfp8 import BLOCK as MXFP8_BLOCK
 from fp8.kernels.mxfp8 import swizzled_scales
@@ -66,10 +66,6 @@ def scaled_matmul(
     return plain_matmul(left, right, bias).to(dtype)
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _aligned(operand: QTensor, mxfp8: bool) -> torch.Tensor:
     """The operand's data if tensor cores can read it in place, or else a copy padded with zeros."""
     data = operand.data
@@ -81,7 +77,7 @@ def _aligned(operand: QTensor, mxfp8: bool) -> torch.Tensor:
         height, width = BLOCK_SIZE if block is Block.SQUARE else ALIGNMENT, BLOCK_SIZE
     if not (rows % height or columns % width or data.stride(0) % ALIGNMENT or data.storage_offset() % ALIGNMENT):
         return data
-    shape = _round_up(rows, height), _round_up(columns, width)
+    shape = round_up(rows, height), round_up(columns, width)
     padded = torch.zeros(shape, dtype=torch.uint8, device=data.device)
     padded[:rows, :columns] = data.view(torch.uint8)
     return padded.view(data.dtype)

@@ -63,7 +63,7 @@ _ADJUSTABLE = (
     "moe_router_group_topk",
     "moe_expert_capacity_factor",
 )
-_VOCABULARIES = ("embedding.word_embeddings.weight", "output_layer.weight")
+VOCABULARIES = ("embedding.word_embeddings.weight", "output_layer.weight")
 _NAMED = 4
 
 
@@ -142,7 +142,7 @@ def check_weights(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]])
         raise UserError(f"{directory} holds {_some(extra)}, which the model in the flags does not have")
     for name, shape in shapes.items():
         found = stored[name].shape
-        padded = checkpoint.is_stock and name in _VOCABULARIES and found[0] > shape[0]
+        padded = checkpoint.is_stock and name in VOCABULARIES and found[0] > shape[0]
         if (found[1:] != shape[1:]) if padded else (found != shape):
             raise UserError(f"{name} has shape {list(found)} in {directory}, and {list(shape)} by the flags")
 

@@ -13,7 +13,9 @@ from types import MappingProxyType
 
 import torch
 
+from fp8.formats import round_up
 from megatron.fp8lm.checkpoint import Checkpoint, shards
+from megatron.fp8lm.checkpoint.compatibility import VOCABULARIES
 from megatron.fp8lm.checkpoint.directory import TRACKER
 from megatron.fp8lm.checkpoint.megatron_format.index import FUSED_NORMS
 from megatron.fp8lm.checkpoint.megatron_format.torch_dist import torch_dist_files
@@ -22,7 +24,6 @@ from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
 
 _RELEASE = "release"  # Megatron's name for weights that belong to no iteration
-VOCABULARIES = ("embedding.word_embeddings.weight", "output_layer.weight")
 _MOST_TENSOR_RANKS = 8  # for which the vocabulary is padded in advance
 _OBJECTS_FILE = "__0_1.distcp"
 # Modules that ask for an "extra state", under the local spec or Transformer Engine's. None means that there is none.
@@ -84,7 +85,7 @@ def padded_shape(name: str, shape: tuple[int, ...], model: ModelConfig) -> tuple
     the mean row: n of them beside V real ones raise the loss by at most n / V.
     """
     multiple = model.make_vocab_size_divisible_by * _MOST_TENSOR_RANKS
-    return (-(-shape[0] // multiple) * multiple, shape[1]) if name in VOCABULARIES else shape
+    return (round_up(shape[0], multiple), shape[1]) if name in VOCABULARIES else shape
 
 
 def _layer_key(model: ModelConfig, layer: int) -> tuple[str, tuple[int, ...], tuple[int, ...]]:

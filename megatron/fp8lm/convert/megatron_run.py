@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from fp8.formats import round_up
 from megatron.fp8lm.checkpoint import Checkpoint, checkpoints_in, shards
 from megatron.fp8lm.checkpoint.directory import TRACKER, folder_name
 from megatron.fp8lm.checkpoint.inheritance import model_values
@@ -28,6 +29,7 @@ from megatron.fp8lm.convert import for_megatron
 from megatron.fp8lm.convert.staging import staged
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.model.build import DTYPES
+from megatron.fp8lm.model.parameters import WORD_EMBEDDINGS
 
 _MASTERS, _PLAIN_MASTERS = "optimizer.state.param.", "optimizer.state.fp32_param."
 
@@ -149,10 +151,6 @@ def _read(checkpoint: Checkpoint, name: str, part: str, rows: range) -> torch.Te
     return checkpoint.values(name, rows) if part == "master" else checkpoint.moment(name, part, rows)
 
 
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
 def _shared_state(checkpoint: Checkpoint, adam: str, *, separate: bool) -> dict[str, Any]:
     """What Megatron keeps in `common.pt`."""
     state = checkpoint.run["state"]
@@ -182,7 +180,7 @@ def _arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     # Megatron reads on through the validation set, from one validation to the next.
     validations = state["iteration"] // training.eval_interval - lineage.get("iteration", 0) // training.eval_interval
     validated = validations * training.eval_iters * training.batches.final
-    embeddings = checkpoint.parameters[for_megatron.VOCABULARIES[0]].shape[0]
+    embeddings = checkpoint.parameters[WORD_EMBEDDINGS].shape[0]
     return {
         **model_values(model),
         "moe_layer_freq": model.moe_layer_freq if isinstance(model.moe_layer_freq, int) else list(model.moe_layer_freq),
@@ -193,7 +191,7 @@ def _arguments(checkpoint: Checkpoint) -> dict[str, Any]:
         **{name: value for name, value in asdict(config.tokenizer).items() if value is not None},
         "layernorm_epsilon": model.norm_epsilon,
         "layernorm_zero_centered_gamma": model.apply_layernorm_1p,
-        "padded_vocab_size": _round_up(embeddings, model.make_vocab_size_divisible_by),
+        "padded_vocab_size": round_up(embeddings, model.make_vocab_size_divisible_by),
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,
         "global_batch_size": training.batches.final,

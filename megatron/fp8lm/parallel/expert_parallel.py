@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from fp8.distributed.channel import Channel
 from fp8.distributed.link import Link
-from fp8.formats import BLOCK_SIZE
+from fp8.formats import BLOCK_SIZE, round_up
 from fp8.quantization import as_tensor
 from megatron.fp8lm.model.parameters import Partition
 
@@ -49,7 +49,7 @@ class ExpertPartition(Partition):
 
     @property
     def padded_height(self) -> int:
-        return -(-self.height // BLOCK_SIZE) * BLOCK_SIZE if len(self.shape) > 1 else self.height
+        return round_up(self.height, BLOCK_SIZE) if len(self.shape) > 1 else self.height
 
     @property
     def local_shape(self) -> tuple[int, ...]:

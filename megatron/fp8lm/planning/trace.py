@@ -26,7 +26,6 @@ from fp8.parameter.restore import stored_parts
 from fp8.parameter.state import ParameterState
 from fp8.parameter.tensors import empty_parameter
 from megatron.fp8lm.config.schema import RunConfig
-from megatron.fp8lm.model.experts.routed import Experts
 from megatron.fp8lm.model.parameters import Entry
 from megatron.fp8lm.parallel.topology import Topology, pretend
 from megatron.fp8lm.planning.cost import Cost, Tally
@@ -35,6 +34,7 @@ from megatron.fp8lm.planning.recorder import Outcomes, Recorder
 from megatron.fp8lm.planning.stand_ins import GpuLink, MeanLink, TracedRouting, cuda_operators
 from megatron.fp8lm.tokenizer.null import NullTokenizer
 from megatron.fp8lm.training.dry_run import first_rank, trace_step
+from megatron.fp8lm.training.experts import experts_of
 from megatron.fp8lm.training.trainer import Trainer
 
 
@@ -166,10 +166,6 @@ def _stand_ins(topology: Topology, recorder: Recorder, gpu: Outcomes | None, **s
     return replace(topology, **links)
 
 
-def _experts(trainer: Trainer) -> list[Experts]:
-    return [module for chunk in trainer.model.chunks for module in chunk.modules() if isinstance(module, Experts)]
-
-
 @contextlib.contextmanager
 def watched_trainer(
     config: RunConfig,
@@ -194,7 +190,7 @@ def watched_trainer(
         topology = _stand_ins(topology, recorder, gpu, tensor=tensor_speed, context=context_speed, experts=expert_speed)
         trainer = Trainer(config, NullTokenizer(vocab_size), topology)
         if gpu is not None:
-            for experts in _experts(trainer):
+            for experts in experts_of(trainer.model):
                 experts.forecast = TracedRouting(recorder, gpu.cluster.assumptions.imbalance)
                 experts.choose_gemms(gpu.cluster.gpu)
             trainer.optimizer.load_scaling_state({})  # delayed scales, as in every step but the first
@@ -249,5 +245,7 @@ def trace(
         each=each,
         once=replace(once, demands=update.demands, ends=(once - update).demands),
         stream_pools=sum(size for stream, size in recorder.peak_by_stream.items() if stream is not None),
-        loop_reasons=frozenset(each.obstacle for each in _experts(trainer) if each.obstacle and gpu is not None),
+        loop_reasons=frozenset(
+            each.obstacle for each in experts_of(trainer.model) if each.obstacle and gpu is not None
+        ),
     )

@@ -76,6 +76,10 @@ class ExpertUpkeep:
         return ExpertFigures(figures, counts), by_layer
 
 
+def experts_of(model: Model) -> list[Experts]:
+    return [module for chunk in model.chunks for module in chunk.modules() if isinstance(module, Experts)]
+
+
 def describe_experts(config: RunConfig, model: Model) -> str:
     """For the start-up table. Empty for a dense model."""
     shape, parallel = config.model, config.parallel
@@ -88,6 +92,6 @@ def describe_experts(config: RunConfig, model: Model) -> str:
         f"ranks of a stage: expert-tensor {parallel.expert_tensor_parallel_size} x expert "
         f"{parallel.expert_model_parallel_size} x expert-data {parallel.expert_replicas}",
     ]
-    obstacles = {each.obstacle for chunk in model.chunks for each in chunk.modules() if isinstance(each, Experts)}
+    obstacles = {each.obstacle for each in experts_of(model)}
     lines += sorted("one grouped call a GEMM" if why is None else f"GEMMs in a loop: {why}" for why in obstacles)
     return "\n".join(lines)
