@@ -56,6 +56,24 @@ FP8_INLINE float block_value(uint32_t code) {
     return code < 8 ? float(code) * power_of_two(-9) : float_of((code + (120 << 3)) << 20);
 }
 
+// The place of a magnitude among the E2M1 points, and a place's point.
+FP8_INLINE int nearest_place(float m) {
+    return (m > 0.25f) + (m >= 0.75f) + (m > 1.25f) + (m >= 1.75f) + (m > 2.5f) + (m >= 3.5f) + (m > 5);
+}
+FP8_INLINE uint32_t point_bits(uint32_t place) { return place < 2 ? place * (126 << 23) : (place + 252) << 22; }
+
+// The squared error of a group under a block scale. It is summed in integers, so that the order does not matter.
+FP8_INLINE float rounding_error(const float (&x)[GROUP], float scale, uint32_t code) {
+    const float block = block_value(code), unit = scale * block;
+    int sum = 0;
+    FP4_EACH(i) {
+        const float m = fabsf(x[i]) / unit;
+        const int off = int(lesser(fabsf(m - float_of(point_bits(nearest_place(m)))), 2) * 4096);
+        sum += off * off;
+    }
+    return float(sum) * block * block;
+}
+
 struct Pack {
     Matrix source;
     PackedRows target;    // its row scales are already in place
@@ -63,6 +81,7 @@ struct Pack {
     const float* amaxes;  // of each 16 x 16 square, or null where each group goes by its own
     bool stochastic;
     Noise noise;
+    bool four_over_six;  // whether a group's largest magnitude may become 4, where that errs less than 6
 
     // The codes of the `width` values in `x`, the first in the lowest bits. Writes the group's block scale.
     FP8_INLINE uint64_t group(float (&x)[GROUP], int64_t row, int64_t column, int width) const {
@@ -83,6 +102,10 @@ struct Pack {
             const float wanted = float_of(amax) / (6 * unit);
             uint32_t code = block_code(wanted);
             code += stochastic && code < 126 && block_value(code) < wanted;
+            if (four_over_six && code) {
+                const uint32_t four = block_code(float_of(amax) / (4 * unit));
+                code = rounding_error(x, unit, four) < rounding_error(x, unit, code) ? four : code;
+            }
             target.block(row, column) = uint8_t(code);
             unit = code ? unit * block_value(code) : float_of(EXPONENT);
         }
@@ -95,10 +118,7 @@ struct Pack {
                 codes[i] = int(lesser(nudged, 7)) & -int(m == m);
             }
         } else {
-            FP4_EACH(i) {
-                const float m = fabsf(x[i]) / unit;
-                codes[i] = (m > 0.25f) + (m >= 0.75f) + (m > 1.25f) + (m >= 1.75f) + (m > 2.5f) + (m >= 3.5f) + (m > 5);
-            }
+            FP4_EACH(i) codes[i] = nearest_place(fabsf(x[i]) / unit);
         }
         uint32_t low = 0, high = 0;
         FP4_EACH(i) {
@@ -119,9 +139,8 @@ struct Unpack {
         const float scale = scaled ? source.scale(row) : 1.0f;
         const uint32_t low = uint32_t(codes), high = uint32_t(codes >> 32);
         FP4_EACH(i) {
-            const uint32_t code = (i < 8 ? low : high) >> (i & 7) * 4, place = code & 7;
-            const uint32_t magnitude = place < 2 ? place * (126 << 23) : (place + 252) << 22;
-            x[i] = float_of(magnitude | code >> 3 << 31) * block * scale;
+            const uint32_t code = (i < 8 ? low : high) >> (i & 7) * 4;
+            x[i] = float_of(point_bits(code & 7) | code >> 3 << 31) * block * scale;
         }
     }
 };

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fp8 import accelerate as accelerate
     from fp8 import distributed
     from fp8 import hugging_face as hugging_face
-    from fp8.conversion.initialize import initialize, revert
+    from fp8.conversion.initialize import initialize, leave_fp4, revert
     from fp8.conversion.summary import describe
     from fp8.formats import Block
     from fp8.optimizer.adamw import AdamW
@@ -30,6 +30,7 @@ __all__ = [
     "describe",
     "distributed",
     "initialize",
+    "leave_fp4",
     "quantize",
     "revert",
 ]
@@ -42,6 +43,7 @@ _MODULES = {
     "clip_grad_norm_": "optimizer.clipping",
     "describe": "conversion.summary",
     "initialize": "conversion.initialize",
+    "leave_fp4": "conversion.initialize",
     "quantize": "quantization",
     "revert": "conversion.initialize",
 }

@@ -20,8 +20,16 @@ ONE_BYTE_MICRO_BATCHES = 256
 
 FP4_OPTIONS = MappingProxyType(
     {
-        "dge-occ": ("fp4_scaling", "fp4_dge", "fp4_dge_k", "fp4_occ", "fp4_occ_alpha", "fp4_compensation"),
-        "nvfp4": ("fp4_hadamard", "fp4_stochastic_rounding"),
+        "dge-occ": (
+            "fp4_scaling",
+            "fp4_dge",
+            "fp4_dge_k",
+            "fp4_occ",
+            "fp4_occ_alpha",
+            "fp4_compensation",
+            "fp4_operands",
+        ),
+        "nvfp4": ("fp4_hadamard", "fp4_stochastic_rounding", "fp4_four_over_six", "fp4_remove_mean"),
     }
 )
 FP4_SWITCHES = (("fp4_dge", "fp4_dge_k"), ("fp4_occ", "fp4_occ_alpha"), ("fp4_occ", "fp4_compensation"))
@@ -86,6 +94,14 @@ class Recipe:
     # False runs the weight-gradient GEMM in the model's dtype. The forward and input-gradient GEMMs stay FP8.
     fp8_wgrad: bool = True
 
+    # More of FP4. `fp4_operands` leaves one operand in FP8, as the paper's ablations do.
+    fp4_operands: Literal["both", "weights", "inputs"] = "both"
+    fp4_four_over_six: bool = False
+    fp4_remove_mean: bool = False
+
+    # The momentum of matrices that Muon updates. "auto" is int8 where `exp_avg` is one byte, and else the same.
+    momentum: Literal["auto", "fp32", "bf16", "fp16", "e4m3", "int8"] = "auto"
+
     def __post_init__(self) -> None:
         for name, allowed in choices().items():
             if getattr(self, name) not in allowed:
@@ -124,6 +140,9 @@ class Recipe:
         for switch, option in FP4_SWITCHES:
             if option in changed and switch in changed:
                 raise ValueError(f"{option} has no effect without {switch}")
+        idle = {"weights": ("fp4_occ", "fp4_occ_alpha", "fp4_compensation"), "inputs": ("fp4_dge", "fp4_dge_k")}
+        if stray := sorted(changed.intersection(idle.get(self.fp4_operands, ()))):
+            raise ValueError(f"{stray[0]} has no effect with fp4_operands {self.fp4_operands!r}")
         if not 1 <= self.fp4_dge_k < math.inf:
             raise ValueError(
                 f"fp4_dge_k is {self.fp4_dge_k}: it must be at least 1, which is the straight-through rule"
@@ -160,6 +179,17 @@ class Recipe:
     def multiplies_in_fp8(self) -> bool:
         """Whether any layer uses `product`. With FP4 only the output layer can."""
         return self.product != "native" and (self.fp4 == "off" or self.head_product == "fp8")
+
+    @property
+    def momentum_format(self) -> str:
+        """`momentum`, with "auto" settled."""
+        if self.momentum != "auto":
+            return self.momentum
+        return "int8" if self.exp_avg == "e4m3" else self.exp_avg
+
+    def without_fp4(self) -> Recipe:
+        """The recipe whose GEMMs FP4 has replaced. It stores everything alike."""
+        return replace(self, **{field.name: field.default for field in fields(self) if field.name.startswith("fp4")})
 
     @staticmethod
     def for_level(level: str, **overrides: Any) -> Recipe:

@@ -11,9 +11,10 @@ PackedRows packed_rows(Fields f) { return {matrix(f[0].cast<py::tuple>()), integ
 struct Fp4Kernels {
     template <class Place>
     static void define(py::module_ m) {
-        m.def("fp4_pack", [](int64_t place, Fields source, Fields target, int64_t bounds, int64_t amaxes, Fields draws) {
+        m.def("fp4_pack", [](int64_t place, Fields source, Fields target, int64_t bounds, int64_t amaxes, Fields draws,
+                             bool four_over_six) {
             start<Place>(Pack{matrix(source), packed_rows(target), floats_at(bounds), floats_at(amaxes), !draws.empty(),
-                              noise(draws)},
+                              noise(draws), four_over_six},
                          place);
         });
         m.def("fp4_unpack", [](int64_t place, Fields source, Fields target, bool scaled) {

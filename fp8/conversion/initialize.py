@@ -21,7 +21,7 @@ from fp8.conversion.guards import RefusedMerge, RevertingMerge, WrapperGuard, re
 from fp8.conversion.modules import ApplyAroundWeights, LoadIntoWeights, PlainStateDict, is_managed, stand_in
 from fp8.distributed.link import Link
 from fp8.formats import Block
-from fp8.fp4.gemms import Nvfp4Product
+from fp8.fp4.gemms import Fp4Product, Nvfp4Product
 from fp8.linear.gemms import NativeProduct, Product, head_product_for, product_for
 from fp8.optimizer.adamw import AdamW
 from fp8.optimizer.builder import OptimizerBuilder, ParameterSpec, Replicas
@@ -336,6 +336,25 @@ def _convert_modules(
         if recipe.activations == "e4m3" and module not in kept and (forward := modules.compact_forward(module)):
             modules.replace_forward(module, forward)
     return gemms
+
+
+def leave_fp4(model: nn.Module) -> None:
+    """Give a model's FP4 layers the FP8 GEMMs of their level, between two steps. No state changes."""
+    forwards = [forward for forward in map(stand_in, model.modules()) if isinstance(forward, modules.LinearForward)]
+    recipes = {forward: forward.product.recipe for forward in forwards if isinstance(forward.product, Fp4Product)}
+    if not recipes:
+        raise ValueError("this model has no FP4 GEMMs")
+    if any(recipe.product == "native" or recipe.predicts_scales for recipe in recipes.values()):
+        raise ValueError("leave_fp4 needs FP8 GEMMs to go on with, as from O1 up, and no delayed or guarded scaling")
+    device = next(model.parameters()).device
+    resolved = {recipe: hardware.resolve(recipe.without_fp4(), device) for recipe in set(recipes.values())}
+    for later, notices in resolved.values():
+        selftest.check(later, device)
+        for notice in notices:
+            warnings.warn(notice, stacklevel=2)
+    for forward, recipe in recipes.items():
+        product = product_for(resolved[recipe][0], device)
+        modules.replace_forward(forward.module, modules.LinearForward(forward.module, product))
 
 
 _ADDED = (ApplyAroundWeights, LoadIntoWeights, PlainStateDict, RefusedMerge, RevertingMerge, WrapperGuard)

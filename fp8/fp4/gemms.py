@@ -13,12 +13,15 @@ W is packed once a step from the weight as it is stored, with its outputs as row
 
 In dge-occ's backward GEMMs the row scales lie along the dimension that is summed, where no tensor core can apply
 them. So they are multiplied into dY before it is rounded.
+
+Where nvfp4 removes the mean row m of X (arXiv 2603.10444), Q(X) stands for Q(X - m). Y then gains m @ W.T, from the
+weight as it is stored, and dW gains the sum of dY's rows times m.
 """
 
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,10 +29,10 @@ import torch.nn.functional as F
 
 from fp8.distributed.channel import Channel
 from fp8.distributed.link import Link
-from fp8.formats import E5M2, Block
+from fp8.formats import E4M3, E5M2, Block
 from fp8.fp4 import packing
 from fp8.fp4.kernels import fp4_estimate
-from fp8.fp4.matmul import Route, as_e4m3, exact_dtype, fp8_matmul, points_matmul
+from fp8.fp4.matmul import Route, as_e4m3, decoded_matmul, exact_dtype, fp8_matmul, points_matmul
 from fp8.fp4.packed import GROUP, Packed
 from fp8.fp4.packing import pack_blocks, pack_rows
 from fp8.kernels import Noise
@@ -74,6 +77,7 @@ class Fp4Product(abc.ABC):
     """The base of the FP4 GEMMs. With `across`, each input row continues on that link's other ranks."""
 
     takes_sources = False
+    packs_weights = True
 
     def __init__(self, recipe: Recipe, device: torch.device, across: Link | None) -> None:
         self.recipe = recipe
@@ -138,6 +142,8 @@ class Fp4Product(abc.ABC):
         if a.outliers:
             y += packing.residual_times(a, as_e4m3(w, transposed=True).dequantize(exact_dtype(w.device)))
         y *= w.scale.t().contiguous()
+        if a.mean is not None:
+            y += plain_matmul(a.mean, _outputs_as_rows(b.weight, b.transposed).dequantize())
         return (y if bias is None else y.add_(bias)).to(dtype)
 
     def weight_gradient(self, dy: _OutputGradient, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
@@ -154,9 +160,11 @@ class DgeOccProduct(Fp4Product):
     def describe(self) -> str:
         recipe = self.recipe
         parts = ["a scale for each token and channel" if recipe.fp4_scaling == "vector" else "one scale a tensor"]
-        if recipe.fp4_dge:
+        if recipe.fp4_operands != "both":
+            parts.insert(0, f"the {recipe.fp4_operands} alone")
+        if recipe.fp4_dge and recipe.fp4_operands != "inputs":
             parts.append(f"DGE at k = {recipe.fp4_dge_k:g}")
-        if recipe.fp4_occ:
+        if recipe.fp4_occ and recipe.fp4_operands != "weights":
             kept = "compensated" if recipe.fp4_compensation else "not compensated"
             parts.append(f"outliers clamped at {recipe.fp4_occ_alpha:g} and {kept}")
         return ", ".join([*parts, "e5m2 output gradients"])
@@ -187,12 +195,60 @@ class DgeOccProduct(Fp4Product):
         dw = fp8_matmul(rounded, as_e4m3(x, transposed=True), self.route)
         if x.outliers:
             dw += packing.residual_transposed_times(x, dy.to(exact_dtype(dy.device)).contiguous()).t()
-        if self.recipe.fp4_dge:
+        return self._estimated(dw, weight, transposed)
+
+    def _estimated(self, dw: torch.Tensor, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+        if self.recipe.fp4_dge and self.packs_weights:
             packed = self.packed_weight(weight, stored_transposed=transposed)
             fp4_estimate(
                 dw, _outputs_as_rows(weight, stored_transposed=transposed), packed.buffer, self.recipe.fp4_dge_k
             )
         return dw
+
+
+class Fp4WeightsProduct(DgeOccProduct):
+    """The paper's W4A8 ablation: inputs in E4M3. No GEMM takes those by FP4 rows, so they are decoded."""
+
+    def __init__(self, recipe: Recipe, device: torch.device, across: Link | None) -> None:
+        super().__init__(recipe, device, across)
+        self.route = Route.DECODED
+
+    def for_gather(self, matrix: torch.Tensor, channel: Channel) -> Any:
+        return channel.encode(matrix)
+
+    def inputs(self, x: Any, dtype: torch.dtype, straight: bool, transposed: bool, record: bool) -> tuple[Any, Any]:
+        rounded = quantize(x, E4M3)
+        return rounded if straight else None, rounded if transposed else None
+
+    def multiply(self, a: Any, b: Any, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if isinstance(a, _OutputGradient):
+            return super().multiply(a, b, dtype)
+        w, wide = self.packed_weight(b.weight, stored_transposed=b.transposed), exact_dtype(a.device)
+        y = decoded_matmul(a.dequantize(wide), w.points(wide)).mul_(w.scale.t().contiguous())
+        return (y if bias is None else y.add_(bias)).to(dtype)
+
+    def _weight_gradient(self, dy: torch.Tensor, x: Any, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+        wide = exact_dtype(dy.device)
+        dw = decoded_matmul(quantize(dy, E5M2, Block.TENSOR).dequantize(wide).t(), x.dequantize(wide).t())
+        return self._estimated(dw, weight, transposed)
+
+
+class Fp4InputsProduct(DgeOccProduct):
+    """The paper's W8A4 ablation: the weight as it is stored, which is decoded likewise."""
+
+    packs_weights = False
+
+    def __init__(self, recipe: Recipe, device: torch.device, across: Link | None) -> None:
+        super().__init__(recipe, device, across)
+        self.route = Route.DECODED
+
+    def multiply(self, a: Any, b: Any, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
+        wide = exact_dtype(b.weight.device)
+        if isinstance(a, _OutputGradient):
+            a.rounded = quantize(a.values, E5M2, Block.TENSOR)
+        left = a.rounded if isinstance(a, _OutputGradient) else a
+        y = decoded_matmul(left.dequantize(wide), _outputs_as_rows(b.weight, b.transposed).dequantize(wide))
+        return (y if bias is None else y.add_(bias)).to(dtype)
 
 
 def hadamard() -> torch.Tensor:
@@ -215,13 +271,25 @@ class Nvfp4Product(Fp4Product):
     def describe(self) -> str:
         rounding = "stochastically" if self.recipe.fp4_stochastic_rounding else "to nearest"
         mixing = ", Hadamard transform for the weight gradient" if self.recipe.fp4_hadamard else ""
-        return f"1x16 and 16x16 blocks, gradients rounded {rounding}{mixing}"
+        scaled = " scaled to 4 or 6" if self.recipe.fp4_four_over_six else ""
+        centred = ", inputs less their mean" if self.recipe.fp4_remove_mean else ""
+        return f"1x16 and 16x16 blocks{scaled}{centred}, gradients rounded {rounding}{mixing}"
 
-    def _pack_inputs(self, x: Operand) -> Packed:
-        return pack_blocks(as_matrix(x))
+    def for_gather(self, matrix: torch.Tensor, channel: Channel) -> Packed:
+        return self._pack_inputs(matrix, channel.link)
+
+    def _pack_inputs(self, x: Operand, gathering: Link | None = None) -> Packed:
+        """The ranks of a `gathering` link have equally many tokens, and take out the mean of them all."""
+        if not self.recipe.fp4_remove_mean:
+            return pack_blocks(as_matrix(x), four_over_six=self.recipe.fp4_four_over_six)
+        values = as_matrix(x).dequantize().flatten(0, -2)
+        mean = values.sum(0, keepdim=True).div_(max(1, len(values)) * (1 if gathering is None else gathering.size))
+        if gathering is not None:
+            gathering.run(gathering.all_reduce_plain(mean), mean.device)
+        return replace(pack_blocks(QTensor(values.sub_(mean)), four_over_six=self.recipe.fp4_four_over_six), mean=mean)
 
     def _pack_weight(self, weight: QTensor) -> Packed:
-        return pack_blocks(weight, squares=True)
+        return pack_blocks(weight, squares=True, four_over_six=self.recipe.fp4_four_over_six)
 
     def _noise(self, weight: torch.Tensor) -> Noise | None:
         """The next stochastic rounding's noise, counted from the step's start so that a resumed run draws the same."""
@@ -250,9 +318,12 @@ class Nvfp4Product(Fp4Product):
 
     def _weight_gradient(self, dy: torch.Tensor, x: Packed, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
         left = pack_blocks(self._along_tokens(dy), noise=self._noise(weight))
-        right = pack_blocks(self._along_tokens(x.dequantize()))
-        return points_matmul(left, right, self.route).mul_(left.scale * right.scale[:1])
+        centred = replace(x, mean=None).dequantize()
+        right = pack_blocks(self._along_tokens(centred), four_over_six=self.recipe.fp4_four_over_six)
+        dw = points_matmul(left, right, self.route).mul_(left.scale * right.scale[:1])
+        return dw if x.mean is None else dw.addcmul_(dy.sum(0, dtype=torch.float32)[:, None], x.mean)
 
 
 def fp4_product(recipe: Recipe, device: torch.device, across: Link | None = None) -> Fp4Product:
-    return (Nvfp4Product if recipe.fp4 == "nvfp4" else DgeOccProduct)(recipe, device, across)
+    paper = {"both": DgeOccProduct, "weights": Fp4WeightsProduct, "inputs": Fp4InputsProduct}[recipe.fp4_operands]
+    return (Nvfp4Product if recipe.fp4 == "nvfp4" else paper)(recipe, device, across)

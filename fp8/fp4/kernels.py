@@ -32,7 +32,10 @@ def fp4_pack(
     bounds: torch.Tensor | None,
     amaxes: torch.Tensor | None,
     noise: Noise | None,
+    four_over_six: bool = False,
 ) -> None:
+    if four_over_six and not (has_blocks and amaxes is None and noise is None):
+        raise ValueError("four_over_six is for 1x16 blocks that are rounded to nearest")
     call = Operands(source.data, "source")
     target, rows = _packed(call, buffer, has_blocks)
     squares = -(-call.rows // GROUP) * -(-call.columns // GROUP)
@@ -42,9 +45,10 @@ def fp4_pack(
         0 if bounds is None else call.floats(bounds, "bounds", 2 * call.rows),
         0 if amaxes is None else call.floats(amaxes, "amaxes", squares),
         noise_fields(noise),
+        four_over_six,
     )
     if not call.launch("fp4_pack", *fields):
-        reference.pack(source, target, bounds, amaxes, noise)
+        reference.pack(source, target, bounds, amaxes, noise, four_over_six)
 
 
 @operator("target.data")

@@ -52,14 +52,15 @@ def as_e4m3(packed: Packed, transposed: bool = False) -> QTensor:
     return transpose(points) if transposed else points
 
 
-def _decoded_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def decoded_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """a @ b.T in FP32, for operands in `exact_dtype`."""
     return plain_matmul(a, b) if a.device.type == "cpu" else torch.mm(a, b.t(), out_dtype=torch.float32)
 
 
 def fp8_matmul(a: QTensor, b: QTensor, route: Route) -> torch.Tensor:
     """a @ b.T for FP8 operands, also on a GPU that has no tensor cores for them."""
     if route is Route.DECODED:
-        return _decoded_matmul(*(operand.dequantize(exact_dtype(a.device)) for operand in (a, b)))
+        return decoded_matmul(*(operand.dequantize(exact_dtype(a.device)) for operand in (a, b)))
     return scaled_matmul(a, b, torch.float32)
 
 
@@ -70,7 +71,7 @@ def points_matmul(a: Packed, b: Packed, route: Route, transposed: bool = False) 
     if route is Route.FP8:
         return scaled_matmul(as_e4m3(a), as_e4m3(b, transposed), torch.float32)
     left, right = (operand.points(exact_dtype(a.device)) for operand in (a, b))
-    return _decoded_matmul(left, right.t() if transposed else right)
+    return decoded_matmul(left, right.t() if transposed else right)
 
 
 def _hardware_operand(packed: Packed, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:

@@ -26,6 +26,7 @@ class Packed(Wire):
     has_blocks: bool = False
     outliers: int = 0  # places in each row, an even number; an unused one holds a zero
     shape: tuple[int, ...] | None = None  # what `dequantize` restores
+    mean: torch.Tensor | None = None  # [1, columns], FP32: what was taken out of every row before it was packed
 
     @staticmethod
     def allocate(rows: int, columns: int, device: torch.device, has_blocks: bool = False, outliers: int = 0) -> Packed:
@@ -92,10 +93,12 @@ class Packed(Wire):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, as a new plain tensor."""
-        values = self._unpack(torch.float32 if self.outliers else dtype, scaled=True)
+        values = self._unpack(torch.float32 if self.outliers or self.mean is not None else dtype, scaled=True)
         if self.outliers:
-            values = values.scatter_add_(1, self.outlier_columns.long(), self.outlier_values.float()).to(dtype)
-        return values if self.shape is None else values.view(self.shape)
+            values.scatter_add_(1, self.outlier_columns.long(), self.outlier_values.float())
+        if self.mean is not None:
+            values += self.mean
+        return values.to(dtype) if self.shape is None else values.to(dtype).view(self.shape)
 
     def _unpack(self, dtype: torch.dtype, scaled: bool) -> torch.Tensor:
         from fp8.fp4 import kernels  # the kernels are written in terms of this class

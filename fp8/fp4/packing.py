@@ -7,6 +7,7 @@ here waits for the device.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -77,6 +78,7 @@ def residual_transposed_times(x: Packed, table: torch.Tensor) -> torch.Tensor:
 
 
 BLOCKS = ("1x16", "16x16", "row", "tensor")
+_ROOM_FOR_FOUR = 256.0  # the largest block scale for 6, so that the one for 4, half as large again, is in E4M3 too
 
 
 def _scale(amax: torch.Tensor, largest: float) -> torch.Tensor:
@@ -121,18 +123,33 @@ def pack_rows(
     return packed
 
 
-def pack_blocks(source: QTensor, *, squares: bool = False, noise: Noise | None = None) -> Packed:
+def pack_blocks(
+    source: QTensor, *, squares: bool = False, noise: Noise | None = None, four_over_six: bool = False
+) -> Packed:
     """NVFP4: an E4M3 scale for each 16 values of a row, under one FP32 scale.
 
-    With `squares` 16 rows share them, so that the transpose is a matrix of the same kind, with the same values.
+    With `squares` 16 rows share them, so that the transpose is a matrix of the same kind, with the same values. With
+    `four_over_six` (arXiv 2512.02010) each block's largest magnitude becomes 4 or 6, whichever errs less.
     """
     packed = Packed.allocate(source.rows, source.columns, source.device, has_blocks=True)
-    packed.scale.copy_(_scale(amax_of(source), E2M1.largest * E4M3.largest))
-    amaxes = None
-    if squares and source.data.numel():
-        magnitudes = source.dequantize().view(source.data.shape).abs_()
-        amaxes = F.max_pool2d(magnitudes[None], GROUP, ceil_mode=True)[0]
-    fp4_pack(source, packed.buffer, has_blocks=True, bounds=None, amaxes=amaxes, noise=noise)
+    largest_block_scale = _ROOM_FOR_FOUR if four_over_six else E4M3.largest
+    packed.scale.copy_(_scale(amax_of(source), E2M1.largest * largest_block_scale))
+    pack = functools.partial(fp4_pack, source, packed.buffer, has_blocks=True, bounds=None, noise=noise)
+    if not (squares and source.data.numel()):
+        pack(amaxes=None, four_over_six=four_over_six)
+        return packed
+
+    values = source.dequantize().view(source.data.shape)
+    amaxes = F.max_pool2d(values.abs()[None], GROUP, ceil_mode=True)[0]
+
+    def error(trial: torch.Tensor) -> torch.Tensor:
+        pack(amaxes=trial)
+        return F.avg_pool2d(packed.dequantize().sub_(values).square_()[None], GROUP, ceil_mode=True)[0]
+
+    if four_over_six:
+        for_four = amaxes * (E2M1.largest / 4)
+        amaxes = torch.where(error(for_four) < error(amaxes), for_four, amaxes)
+    pack(amaxes=amaxes)
     return packed
 
 

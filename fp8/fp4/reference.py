@@ -29,13 +29,36 @@ def _stochastic(m: torch.Tensor, noise: Noise) -> torch.Tensor:
     return (place + draws).nan_to_num(0.0).clamp(0, 7).to(torch.uint8)
 
 
+def _point(place: torch.Tensor) -> torch.Tensor:
+    return torch.maximum(torch.maximum(place / 2, place - 2), 2 * place - 8)
+
+
+def _block_code(wanted: torch.Tensor) -> torch.Tensor:
+    return torch.where(wanted < E4M3.largest, wanted, E4M3.largest).to(E4M3.dtype).view(torch.uint8)
+
+
+def _rounding_error(values: torch.Tensor, scale: torch.Tensor, code: torch.Tensor) -> torch.Tensor:
+    """Each block's squared error under the block scales `code`. It is summed in integers, so in any order."""
+    block = code.view(E4M3.dtype).float()
+    m = values.abs() / (scale * block).repeat_interleave(GROUP, 1)
+    off = (m - _point(_nearest(m).float())).abs()
+    steps = (torch.where(off < 2, off, 2.0) * 4096).int()
+    return steps.square().unflatten(1, (-1, GROUP)).sum(2).float() * block * block
+
+
 def pack(
-    source: QTensor, target: Packed, bounds: torch.Tensor | None, amaxes: torch.Tensor | None, noise: Noise | None
+    source: QTensor,
+    target: Packed,
+    bounds: torch.Tensor | None,
+    amaxes: torch.Tensor | None,
+    noise: Noise | None,
+    four_over_six: bool = False,
 ) -> None:
     """Write the codes and block scales of `target`, whose row scales are in place.
 
     Rows are first clamped to their `bounds`, [rows, 2]. A block's scale brings its largest magnitude, or that of its
     16x16 block in `amaxes`, to 6. With noise, block scales round up, because saturation would bias the result.
+    With `four_over_six`, it brings it to 4 where that errs less: E2M1 has no point between 4 and 6.
     """
     values = source.dequantize().view(source.data.shape)
     if bounds is not None:
@@ -49,9 +72,13 @@ def pack(
         if amaxes is not None:
             amax[:, : amaxes.shape[1]] = amaxes.repeat_interleave(GROUP, 0)[: source.rows]
         wanted = amax / (E2M1.largest * unit)
-        code = torch.where(wanted < E4M3.largest, wanted, E4M3.largest).to(E4M3.dtype).view(torch.uint8)
+        code = _block_code(wanted)
         if noise is not None:
             code = code + ((code < 126) & (code.view(E4M3.dtype).float() < wanted))
+        if four_over_six:
+            four = _block_code(amax / (4 * unit))
+            better = _rounding_error(values, unit, four) < _rounding_error(values, unit, code)
+            code = torch.where(better & (code > 0), four, code)
         target.block_scales.view(torch.uint8).copy_(code)
         unit = torch.where(code > 0, unit * code.view(E4M3.dtype).float(), math.inf).repeat_interleave(GROUP, 1)
     m = values.abs() / unit
@@ -62,8 +89,7 @@ def pack(
 def unpack(source: Packed, target: QTensor, scaled: bool) -> None:
     """Codes times block scales, and if `scaled` times row scales, into a plain matrix or one under a given scale."""
     codes = torch.stack([source.codes & 15, source.codes >> 4], 2).flatten(1)
-    place = (codes & 7).float()
-    values = torch.maximum(torch.maximum(place / 2, place - 2), 2 * place - 8) * (1 - 2 * (codes >> 3).float())
+    values = _point((codes & 7).float()) * (1 - 2 * (codes >> 3).float())
     if source.block_scales is not None:
         values = values * source.block_scales.float().repeat_interleave(GROUP, 1)
     values = values[:, : source.columns]

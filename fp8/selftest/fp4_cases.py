@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -28,8 +29,8 @@ def _rows(make: CaseOperands, has_blocks: bool) -> torch.Tensor:
     return packed.buffer
 
 
-def _pack(source: QTensor, buffer: torch.Tensor, has_blocks: bool, bounds: None, amaxes: None, noise: Noise) -> None:
-    reference.pack(source, Packed(buffer, source.columns, E2M1, has_blocks=has_blocks), bounds, amaxes, noise)
+def _pack(source: QTensor, buffer: torch.Tensor, has_blocks: bool, *options: Any) -> None:
+    reference.pack(source, Packed(buffer, source.columns, E2M1, has_blocks=has_blocks), *options)
 
 
 def _unpack(buffer: torch.Tensor, has_blocks: bool, target: QTensor, scaled: bool) -> None:
@@ -53,6 +54,12 @@ FP4_CASES = (
         kernels.fp4_pack,
         _pack,
         functools.partial(_packing, has_blocks=True, noise=Noise(3)),
+    ),
+    Case(
+        "fp4_pack in blocks, to 4 or 6",
+        kernels.fp4_pack,
+        _pack,
+        lambda make: (*_packing(make, has_blocks=True, noise=None), True),
     ),
     Case(
         "fp4_unpack",

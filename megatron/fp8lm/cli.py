@@ -29,6 +29,11 @@ COMMANDS = MappingProxyType(
         "preprocess": ("megatron.fp8lm.preprocess", "main", "turn text into Megatron's .bin and .idx files"),
         "pretrain": ("megatron.fp8lm.cli", "pretrain", "train a GPT, alone or under torchrun"),
         "sft": ("megatron.fp8lm.sft", "main", "instruction-tune a model, alone or under torchrun"),
+        "compare": (
+            "megatron.fp8lm.compare",
+            "main",
+            "train the same steps at O0 and at other levels, and print the loss gap",
+        ),
         "plan": ("megatron.fp8lm.planning", "main", "project a job's memory, traffic and step time, with no GPU"),
         "report": (
             "megatron.fp8lm.metrics.html",
@@ -48,7 +53,7 @@ COMMANDS = MappingProxyType(
     }
 )
 # What these print is only a report, so failing to print must not end them. For the others it is the result.
-_TRAINING = ("pretrain", "sft")
+_TRAINING = ("pretrain", "sft", "compare")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

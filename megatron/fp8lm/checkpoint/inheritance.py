@@ -49,7 +49,7 @@ def inherit(args: Arguments) -> RunConfig | None:
         if _TOKENIZER_KEYS.isdisjoint(args.given):
             values |= {"tokenizer_type": "SavedTokenizer", "tokenizer_model": str(path / TOKENIZER_DIRECTORY)}
         args.take(values, _ORIGIN)
-        return saved
+        return replace(saved, precision=saved.precision.at(manifest.run.get("state", {}).get("iteration", 0)))
     if damage is not None:
         raise UserError(f"--load {root} holds no intact checkpoint: {damage}")
     published = os.path.exists(root / "config.json") or not os.path.exists(root)

@@ -27,6 +27,7 @@ RECIPE_KEYS = MappingProxyType(
         "master": "main_params_dtype",
         "exp_avg": "exp_avg_dtype",
         "exp_avg_sq": "exp_avg_sq_dtype",
+        "momentum": "muon_momentum_dtype",
         "activations": "saved_activations_format",
         "embedding_weight": "embedding_weight_format",
         "embedding_grad": "embedding_grads_dtype",
@@ -72,6 +73,11 @@ def resolve_precision(args: Arguments) -> PrecisionConfig | None:
         check_engine_flags(args, recipe)
     elif args["optimize_for"] == "speed":
         recipe = _for_speed(args, recipe)
+    args.refuse_without(recipe.fp4 != "off", "--fp4-format or --fp4-recipe", "fp4_until_iteration")
+    args.refuse_without(
+        recipe.product != "native", "FP8 GEMMs to go on with: add an --opt-level", "fp4_until_iteration"
+    )
+    args.refuse_without(not recipe.predicts_scales, "scaling that is not delayed or guarded", "fp4_until_iteration")
 
     dtype = "fp16" if args["fp16"] else "bf16" if args["bf16"] else "fp32"
     values = args.values_for(PrecisionConfig, opt_level=level, dtype=dtype, recipe=recipe, **_end_layers(args, recipe))

@@ -84,6 +84,9 @@ def resolve(args: Arguments, world_size: int) -> RunConfig:
     logging = _resolve_logging(args)
     if model:
         note_document_flags(args, model, data)
+    if training:
+        in_run = args.get("fp4_until_iteration", 0) < training.train_iters
+        args.ignore_without(in_run, "the run ends before the switch", "fp4_until_iteration")
     if parallel:
         note_absent_links(args, parallel)
         if precision and precision.transformer_impl == "transformer_engine":

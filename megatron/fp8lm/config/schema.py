@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import typing
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from typing import Any, Literal
 
 from fp8.recipe import Recipe
@@ -172,6 +172,13 @@ class PrecisionConfig:
     transformer_impl: Literal["local", "transformer_engine"] = "local"
     # False while the recipe's int8 embeddings are the level's default, which `checkpoint.embeddings` may replace.
     embedding_weight_chosen: bool = field(default=True, compare=False)
+    fp4_until_iteration: int | None = None  # the last step with FP4 GEMMs
+
+    def at(self, iteration: int) -> PrecisionConfig:
+        """The precision of that step, and of the model as that step leaves it."""
+        if self.fp4_until_iteration is None or iteration <= self.fp4_until_iteration:
+            return self
+        return replace(self, recipe=self.recipe.without_fp4(), fp4_until_iteration=None)
 
 
 @dataclass(frozen=True)

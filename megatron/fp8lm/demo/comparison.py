@@ -1,19 +1,18 @@
-"""The demo's two runs, side by side."""
+"""The demo's two runs, which `fp8lm compare` trains, and a sample of what the second has learnt."""
 
 from __future__ import annotations
 
-import time
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from tqdm import trange
 
+from megatron.fp8lm.compare import Comparison
+from megatron.fp8lm.compare.runs import Run
+from megatron.fp8lm.compare.training import run_comparison
 from megatron.fp8lm.config.schema import RunConfig
-from megatron.fp8lm.data import build_datasets
-from megatron.fp8lm.parallel.topology import join
-from megatron.fp8lm.tokenizer import build_tokenizer
-from megatron.fp8lm.training.feed import open_batches
-from megatron.fp8lm.training.summary import summarize
+from megatron.fp8lm.stopping import StopConditions
 from megatron.fp8lm.training.trainer import Trainer
 
 PROMPT = "Return the "
@@ -43,30 +42,31 @@ def sample(trainer: Trainer) -> str:
     return tokenizer.decode(ids)
 
 
-def _train(config: RunConfig, label: str) -> Outcome:
-    tokenizer = build_tokenizer(config.tokenizer)
-    with join(config) as topology:
-        datasets, trainer = build_datasets(config, tokenizer), Trainer(config, tokenizer, topology)
-        trainer.initialize()
-        print(f"\n{label}\n{summarize(trainer)}", flush=True)
-        started = time.perf_counter()
-        with open_batches(trainer, datasets.train) as stream:
-            for _ in (bar := trange(config.training.train_iters, unit="step", leave=False, disable=None)):
-                bar.set_postfix_str(f"loss {trainer.train_step(stream).loss:.3f}", refresh=False)
-        seconds = time.perf_counter() - started
-        with open_batches(trainer, datasets.valid) as stream:
-            loss = trainer.evaluate(stream)
-        parameters = sum(entry.slot.parameter.numel() for entry in trainer.entries)
-        return Outcome(label, loss, sum(trainer.optimizer.memory().values()), parameters, seconds, sample(trainer))
+def compare(baseline: RunConfig, low: RunConfig) -> list[Outcome]:
+    samples: dict[str, str] = {}
 
+    def write_sample(run: Run, trainer: Trainer) -> None:
+        samples[run.level] = sample(trainer)
 
-def compare(baseline: RunConfig, low: RunConfig) -> None:
-    bf16, fp8 = _train(baseline, "BF16 (O0)"), _train(low, f"FP8 ({low.precision.opt_level})")
-    print(f"\n{'':<12}{'validation loss':>16}{'memory':>12}{'bytes a parameter':>20}{'time':>8}")
-    for run in (bf16, fp8):
-        memory = f"{run.state_bytes / 1e6:>9.2f} MB{run.state_bytes / run.parameters:>20.1f}"
-        print(f"{run.label:<12}{run.loss:>16.4f}{memory}{run.seconds:>6.0f} s")
-    print(f"FP8 against BF16: loss {fp8.loss / bf16.loss - 1:+.2%}, memory {fp8.state_bytes / bf16.state_bytes:.2f}x.")
-    print("Memory is weights, gradients and optimizer state. A model this small shows no speed-up on any device.")
+    levels = {"BF16 (O0)": baseline, f"FP8 ({low.precision.opt_level})": low}
+    with tempfile.TemporaryDirectory(prefix="fp8lm-demo-") as folder, StopConditions(baseline.checkpoint) as stop:
+        comparison = Comparison(levels, Path(folder), given=("log_interval", "eval_interval", "save_interval"))
+        summary = run_comparison(comparison, stop, write_sample, with_files=False)
+    assert summary is not None
+    bf16, fp8 = (
+        Outcome(
+            level.name,
+            level.valid_loss,
+            int(level.state_bytes) if level.seeds else 0,
+            summary.parameters,
+            summary.tokens / level.tokens_per_s,
+            samples.get(level.name, ""),
+        )
+        for level in summary.levels
+    )
+    memory = fp8.state_bytes / max(1, bf16.state_bytes)
+    print(f"\nFP8 against BF16: loss {fp8.loss / bf16.loss - 1:+.2%}, memory {memory:.2f}x.")
+    print("A model this small shows no speed-up on any device. `fp8lm compare` does the same for a model of your own.")
     text = "".join(c if c.isprintable() or c == "\n" else " " for c in fp8.sample)
     print(f"\nA sample from the FP8 model:\n{text}")
+    return [bf16, fp8]

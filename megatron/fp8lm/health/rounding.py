@@ -57,7 +57,8 @@ class RoundingSurvey:
         self._packed: set[str] = set()
         for name, product in model.products().items():
             after_input = None
-            if isinstance(product, Fp4Product):  # the packed weight is at hand from the forward pass to the update
+            # The packed weight is at hand from the forward pass to the update.
+            if isinstance(product, Fp4Product) and product.packs_weights:
                 after_input = functools.partial(self._add_packed_weight, name, product, slots[f"{name}.weight"])
                 self._packed.add(name)
             if not isinstance(product, NativeProduct):

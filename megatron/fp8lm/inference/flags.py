@@ -26,7 +26,7 @@ _PRECISION = (
         --fp16 --fp8-format --fp8-recipe --fp8-output-proj --weight-format --embedding-weight-format
         --first-last-layers-bf16 --num-layers-at-start-in-bf16 --num-layers-at-end-in-bf16 --tp-link-format
         --pp-link-format --fp4-format --fp4-recipe --fp4-scaling --fp4-occ-alpha --no-fp4-occ --no-fp4-compensation
-        --moe-dispatch-fwd-dtype --moe-combine-fwd-dtype
+        --fp4-operands --fp4-four-over-six --fp4-remove-mean --moe-dispatch-fwd-dtype --moe-combine-fwd-dtype
         """
     ),
 )

@@ -15,7 +15,8 @@ from torch import nn
 from fp8.distributed.channel import Channel
 from fp8.distributed.link import Link
 from fp8.formats import get_format
-from fp8.linear.gemms import Product
+from fp8.fp4.gemms import Fp4Product
+from fp8.linear.gemms import Product, product_for
 from fp8.optimizer.builder import OptimizerBuilder, ParameterSpec, Replicas
 from fp8.parameter.main_grad import Clock
 from fp8.parameter.state import Storage
@@ -70,6 +71,12 @@ class Model:
     def initialize(self, seed: int) -> None:
         for entry in self.entries:
             entry.slot.assign(self.declared[entry.name].initial_values(entry.name, seed, self.context.device))
+
+    def leave_fp4(self, recipe: Recipe) -> None:
+        """From now on, multiply as `recipe` says wherever the GEMMs are FP4."""
+        for _, module in _named_modules(self.chunks):
+            if isinstance(getattr(module, "product", None), Fp4Product):
+                module.product = product_for(recipe, self.context.device)
 
     def products(self) -> dict[str, Product]:
         """Each linear layer's GEMMs, by the layer's name."""

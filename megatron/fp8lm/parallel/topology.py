@@ -141,8 +141,24 @@ def choose_device(parallel: ParallelConfig) -> torch.device:
 
 @contextlib.contextmanager
 def join(config: RunConfig) -> Iterator[Topology]:
-    """Join the job that torchrun's environment describes, or form a job of one."""
+    """Join the job, and arrange its ranks for a run. Inside `joined_world`, one run may follow another."""
     parallel = config.parallel
+    timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
+    with joined_world(parallel) as control:
+        _check_same_flags(config, control)
+        with _arranged(parallel, choose_device(parallel), control) as topology:
+            replicas: list[Any] = [topology] if topology.experts is None else [topology, topology.experts]
+            for links in replicas:
+                _split_by_node(links.gradients, links.weights, timeout)
+            connect(topology, config)
+            yield topology
+        for hop in (hop for links in replicas for hop in links.gradients.hops or ()):
+            dist.destroy_process_group(hop.group)
+
+
+@contextlib.contextmanager
+def joined_world(parallel: ParallelConfig) -> Iterator[Any]:
+    """Join the job that torchrun's environment describes, or form a job of one. Yields a gloo group of all ranks."""
     device = choose_device(parallel)
     timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
     if device.type == "cuda":
@@ -155,13 +171,9 @@ def join(config: RunConfig) -> Iterator[Topology]:
         elif owned:
             join_world(backend, timeout)
         control = dist.new_group(backend="gloo", timeout=timeout)
-        _check_same_flags(config, control)
-        with _arranged(parallel, device, control) as topology:
-            _split_by_node(topology.gradients, topology.weights, timeout)
-            if topology.experts is not None:
-                _split_by_node(topology.experts.gradients, topology.experts.weights, timeout)
-            connect(topology, config)
-            yield topology
+        yield control
+        if not owned:
+            dist.destroy_process_group(control)
     except BaseException as error:
         if owned and backend == "nccl" and dist.is_initialized():
             private.abort_process_group()  # an orderly end would wait for ranks that may be gone

@@ -107,6 +107,14 @@ class Planner:
         return replace(config, precision=replace(config.precision, recipe=recipe)), notices
 
     def plan(self, config: RunConfig) -> Plan:
+        if (last := config.precision.fp4_until_iteration) is None:
+            return self._plan(config)
+        phases = {"up to": config, "after": replace(config, precision=config.precision.at(last + 1))}
+        when, plan = max(((when, self._plan(each)) for when, each in phases.items()), key=lambda p: p[1].memory.peak)
+        notice = f"the figures are for the steps {when} --fp4-until-iteration {last}, which need the most memory"
+        return replace(plan, notices=(*plan.notices, notice))
+
+    def _plan(self, config: RunConfig) -> Plan:
         config, notices = self.resolved(config)
         layout = stage_chunks(config)
         notices += self._about_experts(config, layout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import asdict
 
 from fp8._moved import forwarding
@@ -26,14 +27,23 @@ from megatron.fp8lm.training.process import (
     process_settings,
 )
 from megatron.fp8lm.training.summary import summarize
-from megatron.fp8lm.training.trainer import Trainer, resolve_recipe
+from megatron.fp8lm.training.trainer import Trainer, recipe_after_fp4, resolve_recipe
 
 MOST_SKIPPED_IN_A_ROW = TrainingConfig.divergence_patience  # unless --divergence-patience says otherwise
 __getattr__ = forwarding(__name__)
 
 
-def run(config: RunConfig, tokenizer: Tokenizer, stop: StopConditions, datasets: Datasets | None = None) -> None:
-    """Without `datasets`, they are built from the token files that `config` names."""
+def run(
+    config: RunConfig,
+    tokenizer: Tokenizer,
+    stop: StopConditions,
+    datasets: Datasets | None = None,
+    finished: Callable[[Trainer, Datasets], None] | None = None,
+) -> None:
+    """Without `datasets`, they are built from the token files that `config` names.
+
+    `finished` is called on every rank if the run reaches its end, and not if it is stopped.
+    """
     with process_settings(config.training), join(config) as topology, contextlib.ExitStack() as stack:
         reporter = stack.enter_context(Reporter(config, is_writer=topology.rank == 0))
         device = topology.device
@@ -43,6 +53,8 @@ def run(config: RunConfig, tokenizer: Tokenizer, stop: StopConditions, datasets:
         recipe, _ = resolve_recipe(config, topology.device)
         check_agreement(asdict(recipe), topology.control, "have different GPUs")
         check_devices(recipe, topology, experts=config.model.num_experts is not None)
+        if (later := recipe_after_fp4(config, device)[0]) is not None:
+            check_devices(later, topology)
         if datasets is None and not config.data.phase_transition_iterations:  # a phase is known only after loading
             datasets = build_datasets(config, tokenizer)
         fingerprint = "" if datasets is None else datasets.fingerprint
@@ -61,6 +73,9 @@ def run(config: RunConfig, tokenizer: Tokenizer, stop: StopConditions, datasets:
         if train(trainer, datasets, reporter, checkpoints, stop):
             feed.validate(trainer, datasets, reporter, "validation set")
             feed.evaluate_test_set(trainer, datasets, reporter)
+            if finished is not None:
+                trainer.optimizer.finish_weights()
+                finished(trainer, datasets)
         trainer.optimizer.finish_weights()
 
 
@@ -86,6 +101,8 @@ def train(
             profiler.before_step(trainer.iteration)
             iteration = trainer.iteration + 1
             report_now = iteration + 1 in left_out  # so that a report covers consecutive steps
+            if trainer.iteration == config.precision.fp4_until_iteration:
+                reporter.message(f"FP4 ends here: from iteration {iteration} on, the GEMMs are the level's")
             if iteration in left_out:
                 data.leave_out_step()
                 reporter.left_out(iteration)

@@ -112,6 +112,8 @@ def summarize(trainer: Trainer) -> str:
     if config.precision.transformer_impl == "transformer_engine":
         replaced, notes = describe_engine(config, trainer.recipe, device)
         rows, notices = rows | replaced, notices + notes
+    if (last := config.precision.fp4_until_iteration) is not None:
+        rows["layer GEMMs"] += f"\nafter iteration {last}: {trainer.recipe.product}"
     if trainer.recipe.fp4 != "off":
         rows[f"state on rank {topology.rank}"] += "; packed FP4 weights add a little over half a byte a parameter"
     width = max(map(len, rows)) + 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -73,12 +73,21 @@ def resolve_recipe(config: RunConfig, device: hardware.Target) -> tuple[Recipe, 
     return recipe, notices
 
 
+def recipe_after_fp4(config: RunConfig, device: hardware.Target) -> tuple[Recipe | None, list[str]]:
+    """As `resolve_recipe`, for the steps after --fp4-until-iteration. None without that flag."""
+    if (last := config.precision.fp4_until_iteration) is None:
+        return None, []
+    return resolve_recipe(replace(config, precision=config.precision.at(last + 1)), device)
+
+
 class Trainer:
     """Its weights hold nothing until `initialize` is called or a checkpoint is loaded."""
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, topology: Topology) -> None:
         self.config, self.tokenizer, self.topology = config, tokenizer, topology
         self.recipe, self.notices = resolve_recipe(config, topology.device)
+        self._after_fp4, later_notices = recipe_after_fp4(config, topology.device)
+        self.notices += [notice for notice in later_notices if notice not in self.notices]
         self.iteration = self.consumed_samples = 0
         clock = Clock(config.training.seed)
         self.model = build_model(config, self.recipe, tokenizer.vocab_size, topology, clock)
@@ -130,6 +139,11 @@ class Trainer:
     def learning_rate(self) -> float:
         return self.scheduler.get_lr({})
 
+    def _follow_fp4_schedule(self, iteration: int) -> None:
+        if self._after_fp4 is not None and self.config.precision.at(iteration).recipe.fp4 == "off":
+            self.model.leave_fp4(self._after_fp4)
+            self._after_fp4 = None
+
     def _loss_grad(self, tokens: torch.Tensor, micro_batches: int) -> torch.Tensor:
         """The gradient that megatron-core's schedule will give the summed loss of a micro-batch of so many `tokens`."""
         core = self.model.core
@@ -163,6 +177,7 @@ class Trainer:
     def _run_schedule(self, batches: Iterator[Batch] | None, samples: int, forward_only: bool) -> torch.Tensor:
         """Run a global batch through the pipeline. Returns this rank's part of (summed loss, tokens counted)."""
         config, topology, chunks = self.config, self.topology, self.model.chunks
+        self._follow_fp4_schedule(self.iteration)  # as after loading
         for chunk in chunks:
             if chunk.training == forward_only:
                 chunk.train(not forward_only)
@@ -232,6 +247,7 @@ class Trainer:
         samples = self.config.training.batches.size_at(self.consumed_samples)
         monitor = self._monitor
         number = self.iteration + 1
+        self._follow_fp4_schedule(number)
         with (
             monitor.observing(number),
             monitor.watching_logits(number, is_last=number == self.last_iteration),

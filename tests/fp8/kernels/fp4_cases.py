@@ -55,6 +55,11 @@ def check_all(device):
         finite = scale.isfinite()[:, 0]  # the sign of a NaN is left open
         assert_equal(packed.buffer.cpu()[finite], expected.buffer[finite])
 
+        if has_blocks and noise is None and not given:
+            reference.pack(on_cpu, expected, None, None, None, four_over_six=True)
+            kernels.fp4_pack(source, packed.buffer, has_blocks, None, None, None, four_over_six=True)
+            assert_equal(packed.buffer.cpu()[finite], expected.buffer[finite])
+
         packed.buffer.copy_(expected.buffer)
         target, wanted = matrix(values, dtype, offset, device), matrix(values, dtype, 0, "cpu")
         kernels.fp4_unpack(packed.buffer, has_blocks, target, given)

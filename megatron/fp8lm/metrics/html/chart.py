@@ -80,13 +80,23 @@ def _path(xs: Values, ys: Values) -> str:
 
 
 def draw(
-    title: str, unit: str, curves: Mapping[int, Curve], end: float, with_zero: bool = False, is_gap: bool = False
+    title: str,
+    unit: str,
+    curves: Mapping[int, Curve],
+    end: float,
+    with_zero: bool = False,
+    is_gap: bool = False,
+    spreads: Mapping[int, tuple[Values, Values]] | None = None,
 ) -> Chart | None:
-    """`curves` are by the number of their run, and the axis runs from 0 to `end`. None if there is nothing to show."""
+    """`curves` are by the number of their run, and the axis runs from 0 to `end`. None if there is nothing to show.
+
+    `spreads` has the least and the most behind each value of a curve that is a mean.
+    """
     curves = {run: curve for run, curve in curves.items() if len(curve[0])}
     if not any(np.isfinite(y).any() for _, y in curves.values()):
         return None
-    low, high = _y_range([y for _, y in curves.values()], with_zero or is_gap)
+    edges = [y for spread in (spreads or {}).values() for y in spread]
+    low, high = _y_range([*(y for _, y in curves.values()), *edges], with_zero or is_gap)
 
     def across(x: Values | float) -> Values:
         return np.round(LEFT + (RIGHT - LEFT) * np.asarray(x) / end, 1)
@@ -99,7 +109,9 @@ def draw(
         x, mean, least, most, faults = _thin(curve)
         xs, ys, kept = across(x), down(mean), np.isfinite(mean)
         band = ""
-        if len(x) < len(curve[0]) and kept.any():
+        if spreads is not None:
+            least, most = _thin((curve[0], spreads[run][0]))[2], _thin((curve[0], spreads[run][1]))[3]
+        if (len(x) < len(curve[0]) or spreads is not None) and kept.any():
             band = _path(np.append(xs[kept], xs[kept][::-1]), down(np.append(most[kept], least[kept][::-1]))) + "z"
         dots = list(zip(xs[kept].tolist(), ys[kept].tolist(), strict=True)) if len(x) <= _FEW_POINTS else []
         values = [float(f"{value:.5g}") if value == value else None for value in mean]

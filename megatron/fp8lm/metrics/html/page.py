@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
 
 import jinja2
 import numpy as np
 
 from megatron.fp8lm.metrics.html import chart, health_map, layer_map, spikes, summary, units
-from megatron.fp8lm.metrics.html.runs import Curve, Run, training_gap, validation_gap
+from megatron.fp8lm.metrics.html.runs import Curve, Run, Values, training_gap, validation_gap
 
 _EXPERT_CHARTS = (  # the key in the metrics file, the title, the unit, and whether the axis starts at zero
     ("expert_imbalance", "Busiest expert over the mean", "", False),
@@ -24,7 +25,17 @@ _EXPERT_CHARTS = (  # the key in the metrics file, the title, the unit, and whet
 )
 
 
-def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
+@dataclass(frozen=True)
+class Paired:
+    """What `fp8lm compare` puts first: its table, and gaps over several seeds. The runs are then one seed's."""
+
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str]
+    gaps: Mapping[str, Mapping[int, tuple[Values, Values, Values, Values]]]  # by title and run: x, mean, least, most
+
+
+def _charts(runs: Sequence[Run], baseline: Run, paired: Paired | None) -> dict[str, list[chart.Chart]]:
     ends = [x[-1] for run in runs for x, _ in (run.logged("lm_loss"), run.validation()) if len(x)]
     end = max(1.0, *ends)
 
@@ -49,6 +60,17 @@ def _charts(runs: Sequence[Run], baseline: Run) -> dict[str, list[chart.Chart]]:
     peak = max((np.nan_to_num(y).max() for _, y in logged("peak_memory_bytes").values()), default=0)
     unit, unit_name = units.byte_unit(peak)
     sections = {
+        "The gap over time": [
+            chart.draw(
+                title,
+                "%",
+                {number: gap[:2] for number, gap in by_run.items()},
+                end,
+                is_gap=True,
+                spreads={number: gap[2:] for number, gap in by_run.items()},
+            )
+            for title, by_run in ({} if paired is None else paired.gaps).items()
+        ],
         "Loss": [
             chart.draw("Training loss", "", logged("lm_loss"), end),
             chart.draw("Training loss above the baseline", "%", gaps(training_gap), end, is_gap=True),
@@ -76,7 +98,7 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def render(runs: Sequence[Run], baseline: Run, title: str) -> str:
+def render(runs: Sequence[Run], baseline: Run, title: str, paired: Paired | None = None) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -89,7 +111,8 @@ def render(runs: Sequence[Run], baseline: Run, title: str) -> str:
             baseline=baseline,
             axis="samples" if baseline.by_samples else "iteration",
             summary=summary,
-            sections=_charts(runs, baseline),
+            paired=paired,
+            sections=_charts(runs, baseline, paired),
             frame=chart,
             maps=[health_map.health_map(run.metrics) for run in runs],
             scale=health_map,
