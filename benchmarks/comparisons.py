@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.runs import KEEP_MEMORY, ROOT, WORK, launcher
+from benchmarks.runs import KEEP_LARGE_TENSORS, ROOT, WORK, launcher
 from megatron.fp8lm.compare.flags import folder_name
 from megatron.fp8lm.metrics.html.runs import Curve, Run, training_gap
 from megatron.fp8lm.metrics.metrics_reader import read_metrics
@@ -33,7 +33,6 @@ def compare(
     seeds: int = 1,
     ranks: int = 1,
     entry: Sequence[str] = COMPARE,
-    malloc: Mapping[str, str] = KEEP_MEMORY,
 ) -> dict[str, Any]:
     """The comparison's summary.json, with its levels by name. Each rank has one thread."""
     folder = folder_of(name)
@@ -41,7 +40,7 @@ def compare(
     own = ["--levels", *(f"{label}={level}" for label, level in levels.items()), "--seeds", str(seeds)]
     command = [*launcher(ranks), *entry, *shlex.split(flags), *own, "--output", str(folder.relative_to(ROOT))]
     with (folder / "log").open("a") as log:
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", **malloc}
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", **KEEP_LARGE_TENSORS}
         if subprocess.run(command, stdout=log, stderr=log, env=environment, cwd=ROOT).returncode:
             raise SystemExit(f"a comparison failed: see {folder / 'log'}")
     summary: dict[str, Any] = json.loads((folder / "summary.json").read_text())

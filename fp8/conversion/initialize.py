@@ -16,17 +16,17 @@ from torch import nn
 from fp8 import _torch_private as private
 from fp8 import hardware, selftest
 from fp8.conversion import experts, guards, modules, summary
+from fp8.conversion import optimizers as stock
 from fp8.conversion.experts import ExpertsForward
 from fp8.conversion.guards import RefusedMerge, RevertingMerge, WrapperGuard, refuse_wrappers
 from fp8.conversion.modules import ApplyAroundWeights, LoadIntoWeights, PlainStateDict, is_managed, stand_in
 from fp8.distributed.link import Link
-from fp8.formats import Block
+from fp8.formats import Block, get_format
 from fp8.fp4.gemms import Fp4Product, Nvfp4Product
 from fp8.linear.gemms import NativeProduct, Product, head_product_for, product_for
-from fp8.optimizer.adamw import AdamW
 from fp8.optimizer.builder import OptimizerBuilder, ParameterSpec, Replicas
 from fp8.optimizer.data_parallel import BUCKET_ELEMENTS
-from fp8.optimizer.updates import check_group
+from fp8.optimizer.muon import MuonRule, is_muon_group
 from fp8.parameter import published
 from fp8.parameter.main_grad import Clock
 from fp8.parameter.state import Kind, ParameterState, Storage, slot_of
@@ -38,7 +38,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def initialize(
     model: Model,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     opt_level: str = "O2",
     *,
     exclude: Sequence[str] = (),
@@ -55,6 +55,8 @@ def initialize(
 
     Call it once the model is on its device and in its dtype. `overrides` set single fields of the level's `Recipe`.
 
+    `optimizer` is PyTorch's AdamW, Adam or Muon. Several, such as `[muon, adamw]`, become one with all their groups.
+
     `exclude` names modules, by shell-style patterns, that keep their own precision, as PEFT's adapters always do.
     Frozen weights are multiplied in FP8 but stay stored as they are, unless `quantize_frozen` rounds them for good.
     If `torch.distributed` is initialised, the model trains data-parallel over all ranks, or over the group in
@@ -63,7 +65,11 @@ def initialize(
     """
     device = _check_model(model)
     recipe, notices = hardware.resolve(Recipe.for_level(opt_level, **overrides), device)
-    trained = _check_optimizer(optimizer)
+    optimizers = stock.as_list(optimizer)
+    groups = stock.parameter_groups(optimizers)
+    trained = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+    if recipe.momentum != "auto" and not any(map(is_muon_group, groups)):
+        raise ValueError("momentum has an effect only with torch.optim.Muon")
     if quantize_frozen and optimizer is None and all(p.requires_grad for p in model.parameters()):
         notices.append("quantize_frozen found no frozen weight: call model.requires_grad_(False) first")
     kept = _excluded(model, exclude) | guards.adapter_modules(model) | experts.routers(model)
@@ -85,13 +91,16 @@ def initialize(
     }
     if "embedding_weight" not in overrides:
         notices += _flat_output_layers(converted, layers.values())
+    muon = MuonRule(get_format(recipe.momentum_format))
+    rules = stock.rules(groups, muon, kinds)
     for name, (parameter, storage) in converted.items():
         if storage.weight is not None:
             modules.check_swappable(name, parameter)
     selftest.check(recipe, device)
     if forwards:
         selftest.check_experts(recipe, device)
-    settings = recipe, shard_optimizer, bucket_elements, seed, tuple(exclude), spread_masters
+    on_muon = [name for name, (p, _) in converted.items() if id(p) in rules]
+    settings = recipe, shard_optimizer, bucket_elements, seed, tuple(exclude), spread_masters, on_muon
     link = _link(model, trained, data_parallel, settings)
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
@@ -99,7 +108,7 @@ def initialize(
     # Nothing has been refused, so from here on the model changes.
     clock = Clock(seed)
     replicas = Replicas(link, sharded=shard_optimizer, overlap=overlap)
-    builder = _convert_parameters(converted, clock, replicas, spread=spread_masters)
+    builder = _convert_parameters(converted, rules, clock, replicas, spread=spread_masters)
     gemms = _convert_experts(forwards)
     kept |= {inner for forward in forwards.values() for inner in forward.module.modules()}  # they save by themselves
     gemms |= _convert_modules(model, layers, kinds, kept, recipe, device, clock, replicas.rank)
@@ -108,16 +117,16 @@ def initialize(
         return model, None
     refuse_wrappers(model)
     result = builder.optimizer(
-        optimizer.param_groups,
-        defaults=optimizer.defaults,
+        groups,
+        defaults=stock.defaults(optimizers),
         gemms=gemms,
-        adopt=_adopter(model, optimizer, kinds, recipe, clock) if link is None else None,
+        adopt=_adopter(model, groups, muon, kinds, recipe, clock) if link is None else None,
         bucket_elements=bucket_elements,
         autoscale=recipe.grad_reduce == "autoscale",
         finish_with_backward=True,
         find_unused=True,
     )
-    _take_over(optimizer, result)
+    stock.take_over(optimizers, result)
     return model, result
 
 
@@ -140,28 +149,20 @@ def _flat_output_layers(converted: dict[str, tuple[nn.Parameter, Storage]], laye
     ]
 
 
-def _take_over(old: torch.optim.Optimizer, new: AdamW) -> None:
-    """Move the state and share the hooks, so that their handles still work. The old optimizer then refuses its work."""
-    new.state = old.state  # type: ignore[assignment]
-    old.state.clear()
-    new.__dict__.update({name: hooks for name, hooks in vars(old).items() if name.endswith("_hooks")})
-    old.register_step_pre_hook(_refuse_replaced)
-    old.register_state_dict_pre_hook(_refuse_replaced)
-    old.register_load_state_dict_pre_hook(_refuse_replaced)
-    # A scheduler made for the old optimizer would warn that it never steps.
-    new.register_step_post_hook(private.disable_dynamo(lambda *_: setattr(old, "_opt_called", True)))
-
-
-def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not isinstance(optimizer, AdamW):
-        raise RuntimeError("this optimizer has been replaced: use the one that fp8.initialize returned")
-
-
 def _convert_parameters(
-    converted: dict[str, tuple[nn.Parameter, Storage]], clock: Clock, replicas: Replicas, *, spread: bool
+    converted: dict[str, tuple[nn.Parameter, Storage]],
+    rules: dict[int, MuonRule],
+    clock: Clock,
+    replicas: Replicas,
+    *,
+    spread: bool,
 ) -> OptimizerBuilder:
     """Convert one parameter at a time, so that no second copy of the model exists. Frozen ones get no state."""
-    specs = {name: ParameterSpec(name, p.shape, storage) for name, (p, storage) in converted.items() if p.requires_grad}
+    specs = {
+        name: ParameterSpec(name, p.shape, storage, rule=rules.get(id(p)))
+        for name, (p, storage) in converted.items()
+        if p.requires_grad
+    }
     builder = OptimizerBuilder(list(specs.values()), clock, [replicas])
     for name, (parameter, storage) in converted.items():
         if name in specs:
@@ -190,18 +191,18 @@ def _values(parameter: nn.Parameter) -> torch.Tensor:
 
 
 def _adopter(
-    model: nn.Module, optimizer: torch.optim.Optimizer, kinds: dict[int, Kind], recipe: Recipe, clock: Clock
+    model: nn.Module, groups: list[dict[str, Any]], muon: MuonRule, kinds: dict[int, Kind], recipe: Recipe, clock: Clock
 ) -> Callable[[nn.Parameter], ParameterState]:
     """A function that makes the state of a parameter that is unfrozen or added later, or lies outside the model."""
 
     def adopt(parameter: nn.Parameter) -> ParameterState:
-        held = (p for group in optimizer.param_groups for p in group["params"])
+        held = (p for group in groups for p in group["params"])
         names = (*model.named_parameters(), *((f"optimizer.{index}", p) for index, p in enumerate(held)))
         name = next(name for name, p in names if p is parameter)
         kind: Kind = "other" if parameter.dim() > 1 else "vector"  # a plain weight stays plain
         storage = Storage.of(recipe, kinds[id(parameter)] if isinstance(parameter, Weight) else kind, parameter.dtype)
         values = _values(parameter)
-        spec = ParameterSpec(name, parameter.shape, storage)
+        spec = ParameterSpec(name, parameter.shape, storage, rule=stock.rules(groups, muon, kinds).get(id(parameter)))
         slot = OptimizerBuilder([spec], clock).state(spec, parameter)
         slot.assign(values)
         slot.face_users()
@@ -228,17 +229,6 @@ def _check_model(model: nn.Module) -> torch.device:
     if len(devices) != 1:
         raise ValueError(f"the model's parameters must be on one device, and they are on {len(devices)}")
     return devices.pop()
-
-
-def _check_optimizer(optimizer: torch.optim.Optimizer | None) -> set[int]:
-    """The ids of the parameters that it trains."""
-    if optimizer is None:
-        return set()
-    if type(optimizer) not in (torch.optim.AdamW, torch.optim.Adam):
-        raise ValueError(f"fp8.initialize takes torch.optim.AdamW or Adam, not {type(optimizer).__name__}")
-    for group in optimizer.param_groups:
-        check_group(group)
-    return {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
 
 
 def _excluded(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:

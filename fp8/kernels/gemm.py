@@ -23,7 +23,8 @@ ALIGNMENT = 16  # tensor cores want sizes, strides and addresses in multiples of
 _PAIRINGS = (Block.TILE, Block.SQUARE), (Block.TENSOR, Block.TENSOR), (Block.TILE, Block.TILE)
 
 
-def _arithmetic_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def arithmetic_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype in which to multiply values of `dtype`: FP32 on a CPU that has no instructions for it."""
     fast = device.type != "cpu" or (dtype == torch.bfloat16 and cpu_multiplies_bf16())
     return dtype if fast else torch.float32
 
@@ -32,7 +33,7 @@ def plain_matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = N
     """a @ b.T + bias in the dtype of `a`, through FP32 on a CPU that lacks that dtype."""
     if not a.is_cpu and a.dtype is b.dtype and (bias is None or bias.dtype is a.dtype):
         return F.linear(a, b, bias).to(a.dtype)
-    dtype = _arithmetic_dtype(a.dtype, a.device)
+    dtype = arithmetic_dtype(a.dtype, a.device)
     # Autocast would round the operands back down, and take the slow path.
     with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
         return F.linear(a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype)).to(a.dtype)
@@ -61,7 +62,7 @@ def scaled_matmul(
     if (a.data.is_cuda or a.data.is_meta) and 0 not in a.data.shape + b.data.shape:  # meta tensors trace a GPU's path
         return tensor_core_matmul(a, b, dtype, bias, mxfp8=mxfp8, fast_accum=fast_accum)
     # FP8 values under power-of-two scales are exact in BF16, so this differs from tensor cores in summation alone.
-    arithmetic = _arithmetic_dtype(dtype, a.device)
+    arithmetic = arithmetic_dtype(dtype, a.device)
     left, right = (QTensor(x.data, x.scale, x.block).dequantize(arithmetic) for x in (a, b))
     return plain_matmul(left, right, bias).to(dtype)
 

@@ -105,7 +105,8 @@ def _encode(
     return QTensor(_round(values, fmt, draws), scale, like.block)
 
 
-def _write(target: QTensor, encoded: QTensor, apply: torch.Tensor | None = None) -> None:
+def write(target: QTensor, encoded: QTensor, apply: torch.Tensor | None = None) -> None:
+    """Copy bytes and scales, unless `apply`, which stays on the device, is false."""
     for old, new in zip(target.tensors(), encoded.tensors(), strict=True):
         if old.element_size() == 1:
             old, new = old.view(torch.uint8), new.view(torch.uint8)
@@ -133,9 +134,9 @@ def cast(
     if amax is not None:
         _raise_amax(values, amax)
     if target is not None:
-        _write(target, _encode(values, target))
+        write(target, _encode(values, target))
     if transposed is not None:
-        _write(transposed, _encode(values.t().contiguous(), transposed))
+        write(transposed, _encode(values.t().contiguous(), transposed))
 
 
 def transpose(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -146,7 +147,7 @@ def transpose(source: torch.Tensor, target: torch.Tensor) -> None:
 def accumulate(target: QTensor, addend: QTensor, noise: Noise | None) -> None:
     """target += addend, added in FP32 and rounded stochastically if there is noise. `target` is plain or in tiles."""
     total = _load(target) + _load(addend)
-    _write(target, _encode(total, target, None if noise is None else uniform_draws(noise, total)))
+    write(target, _encode(total, target, None if noise is None else uniform_draws(noise, total)))
 
 
 def reduce(parts: QTensor, target: QTensor, multiplier: float) -> None:
@@ -158,7 +159,7 @@ def reduce(parts: QTensor, target: QTensor, multiplier: float) -> None:
     total = values[0]
     for part in values[1:]:
         total = total + part
-    _write(target, _encode(total * multiplier, target))
+    write(target, _encode(total * multiplier, target))
 
 
 def row_squares(source: QTensor, out: torch.Tensor) -> None:
@@ -168,7 +169,7 @@ def row_squares(source: QTensor, out: torch.Tensor) -> None:
 
 def multiply(target: QTensor, factor: torch.Tensor) -> None:
     """target *= factor for a plain matrix, in FP32 and rounded to nearest."""
-    _write(target, _encode(_load(target) * factor.view(()), target))
+    write(target, _encode(_load(target) * factor.view(()), target))
 
 
 def is_residual(master: QTensor | None) -> bool:
@@ -251,7 +252,7 @@ def adamw(
     if master is not None:
         if new_master is None:
             new_master = QTensor(residual_of(values, new_weight, (master_draws >> 16).float() * 2.0**-16))
-        _write(master, new_master, apply)
-    _write(written, new_weight, apply)
-    _write(exp_avg, _encode(m, exp_avg, m_draws), apply)
-    _write(exp_avg_sq, _encode(root if root_stored else v, exp_avg_sq, v_draws, (m != 0) | (v != 0)), apply)
+        write(master, new_master, apply)
+    write(written, new_weight, apply)
+    write(exp_avg, _encode(m, exp_avg, m_draws), apply)
+    write(exp_avg_sq, _encode(root if root_stored else v, exp_avg_sq, v_draws, (m != 0) | (v != 0)), apply)

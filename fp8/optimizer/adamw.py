@@ -12,6 +12,7 @@ from fp8 import _torch_private as private
 from fp8.linear.scaling import AmaxHistory
 from fp8.optimizer import state_dict as optimizer_state
 from fp8.optimizer.data_parallel import DataParallelGroup, GradientReducer, WeightGatherer
+from fp8.optimizer.muon import is_muon_group
 from fp8.optimizer.rule import UpdateRule
 from fp8.optimizer.state_view import StateView
 from fp8.optimizer.step import Optimizer
@@ -27,7 +28,7 @@ def _of_first_group(name: str) -> Any:
 
 
 class AdamW(Optimizer):
-    """What `fp8.initialize` returns. `builder.OptimizerBuilder` makes one."""
+    """What `fp8.initialize` returns, also for Muon. `builder.OptimizerBuilder` makes one."""
 
     reducer: GradientReducer | None = _of_first_group("reducer")
     gatherer: WeightGatherer | None = _of_first_group("gatherer")
@@ -56,11 +57,13 @@ class AdamW(Optimizer):
         if data_parallel and (reducer, gatherer, norm_group) != (None, None, None):
             raise ValueError("pass either data_parallel, or reducer, gatherer and norm_group")
         self._state = StateView(self)
+        adam = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
+        defaults = defaults or {}
         super().__init__(
             param_groups,
             slots,
             clock,
-            defaults={"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2, **(defaults or {})},
+            defaults=defaults if is_muon_group(defaults) else {**adam, **defaults},
             histories=histories or {},
             data_parallel=data_parallel or [DataParallelGroup(slots, reducer, gatherer, norm_group)],
             rules=rules or {},

@@ -110,6 +110,7 @@ class OptimizerBuilder:
             moments=adam_moments if spec.rule is None else spec.rule.moments,
             whole_matrix=spec.whole_matrix,
         )
+        slot.rule = spec.rule
         return slot
 
     def optimizer(
@@ -163,5 +164,4 @@ class OptimizerBuilder:
             },
             adopt=adopt,
             data_parallel=groups,
-            rules={slot: spec.rule for spec, slot in slots.items() if spec.rule is not None},
         )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fp8.formats import INT8, Block, get_format
+from fp8.optimizer.muon import MOMENTUM, is_muon_group
 from fp8.optimizer.older_embeddings import pack_scales, return_to_e4m3, unpack_scales
 from fp8.optimizer.state_view import entry_of
 from fp8.optimizer.step import Optimizer
@@ -31,7 +32,7 @@ from fp8.parameter.state import ParameterState, slot_of
 from fp8.parameter.tensors import Weight
 from fp8.qtensor import QTensor
 
-VERSION = 2  # adds int8 weights; a state without any is still written as format 1
+VERSION = 3  # 2 adds int8 weights, and 3 Muon's momentum; a state is written in the lowest format that holds it
 
 
 def load_parts(slot: ParameterState, parts: Parts) -> None:
@@ -46,6 +47,10 @@ def _parameters(optimizer: Optimizer) -> list[torch.nn.Parameter]:
 
 def _shard_key(slot: ParameterState) -> str:
     return f"rows_{slot.owned.start}_to_{slot.owned.stop}"
+
+
+def _version_for(slot: ParameterState) -> int:
+    return 3 if MOMENTUM in slot.moments else 2 if slot.storage.weight is Block.TILE else 1
 
 
 def export(optimizer: Optimizer, groups: list[dict[str, Any]] | None = None) -> dict[str, Any]:
@@ -70,9 +75,12 @@ def export(optimizer: Optimizer, groups: list[dict[str, Any]] | None = None) -> 
         if added := optimizer.user_state.get(parameter):
             state[index]["added"] = dict(added)
     clock = optimizer.clock
-    version = VERSION if any(slot.storage.weight is Block.TILE for slot in optimizer.slots) else 1
+    version = max((_version_for(slot) for slot in optimizer.slots), default=1)
+    int8_weights = any(slot.storage.weight is Block.TILE for slot in optimizer.slots)
     run = {"version": version, "seed": clock.seed, "step": clock.step, "scaling": optimizer.scaling_state()}
     run["skipped"] = int(optimizer.skipped_steps)
+    if version > 2:
+        run["int8_weights"] = int8_weights
     first, *others = groups or ({**g, "params": [numbers[p] for p in g["params"]]} for g in optimizer.param_groups)
     return {"state": state, "param_groups": [{**first, "fp8": dict(run)}, *others], "fp8": run}
 
@@ -105,7 +113,9 @@ def _check(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[ParameterStat
     sizes = [[len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"the saved parameter groups have sizes {sizes[0]}, and the optimizer's have {sizes[1]}")
-    for group in saved["param_groups"]:
+    for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        if is_muon_group(group) != is_muon_group(own):
+            raise ValueError("the saved state and this optimizer give different parameter groups to Muon")
         check_group(group)
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     entries: dict[ParameterState, Mapping[str, Any]] = {}
@@ -129,7 +139,7 @@ def _check(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[ParameterStat
             raise ValueError(f"the saved state of {slot.name} has another shape, or is another rank's shard")
         if run is not None and any(moment.columns != slot.columns for moment in moments):
             raise ValueError(f"the saved state of {slot.name} has another shape")
-        entry["step"] = float(entry["step"])
+        entry["step"] = float(entry.get("step", 1) if MOMENTUM in slot.moments else entry["step"])  # Muon has none
         entries[slot] = entry
     return entries
 
@@ -152,7 +162,7 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         else:
             names = [name for name in (*WEIGHT_PARTS, *slot.moments) if _has(entry, name)]
             parts = {name: _part(entry, name, slot.device) for name in names}
-            if run["version"] == 1:
+            if not run.get("int8_weights", run["version"] > 1):
                 return_to_e4m3(optimizer, slot, parts)
             if slot.sharded and slot.storage.weight is Block.TILE:
                 _share_scales(optimizer, slot, parts)
@@ -194,6 +204,6 @@ def _part(entry: Mapping[str, Any], name: str, device: torch.device | None = Non
     if name in entry:
         return QTensor(entry[name].to(device))
     data = entry[f"{name}_bytes"].to(device).view(get_format(entry[f"{name}_format"]).dtype)
-    if data.dtype is INT8.dtype:
+    if data.dtype is INT8.dtype and name == "weight":
         return QTensor(data, unpack_scales(entry[f"{name}_block"], data), Block.TILE)
     return QTensor(data, entry[f"{name}_scale"].to(device), Block(entry[f"{name}_block"]))

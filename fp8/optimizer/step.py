@@ -61,12 +61,12 @@ class Optimizer(torch.optim.Optimizer):
         self.waiting_masters: dict[ParameterState, list[Parts]] = {}  # until the next step: see `parameter.masters`
         self.waiting_scales: dict[ParameterState, list[torch.Tensor]] = {}  # the same, of whole int8 weights
         self._stepped = GroupedGradients(self.data_parallel)
-        self._rules = dict(rules)
         self._adamw = AdamWRule(self.device)
         self._adopt = adopt
         self._histories = Histories(self.histories.values()) if self.histories else None
         for slot in self.slots:
             slot.optimizer = self
+            slot.rule = rules.get(slot, slot.rule)
         # Buckets that went during the backward pass must be waited for before any other group's are sent.
         reducers = sorted(self.reducers, key=lambda reducer: not reducer.overlap)
         for reducer in reducers:
@@ -122,7 +122,7 @@ class Optimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 if parameter.grad is not None and parameter.numel() and (slot := self.slot_for(parameter)) not in seen:
                     slot.take_gradient()
-                    members.setdefault(self._rules.get(slot, self._adamw), []).append(slot)
+                    members.setdefault(slot.rule or self._adamw, []).append(slot)
                     seen.add(slot)
             for rule, slots in members.items():
                 work.setdefault(rule, []).append((rule.settings(group), slots))

@@ -10,6 +10,7 @@ import torch
 from fp8 import kernels
 from fp8.kernels import AdamState, AdamStep, Noise, Table
 from fp8.kernels.transfers import upload
+from fp8.optimizer import muon
 from fp8.optimizer.rule import Decision, UpdateRule
 from fp8.parameter.moments import Moments
 from fp8.parameter.state import ParameterState, Storage, adam_moments
@@ -19,6 +20,9 @@ Groups = Sequence[tuple[AdamStep, Sequence[ParameterState]]]  # the slots that h
 
 def check_group(group: Mapping[str, Any]) -> None:
     """Refuse the options of PyTorch's Adam that a step would otherwise ignore."""
+    if muon.is_muon_group(group):
+        muon.step_of(group)
+        return
     for option in ("amsgrad", "maximize", "differentiable"):
         if group.get(option):
             raise ValueError(f"fp8.AdamW does not support Adam's {option}=True")

@@ -137,6 +137,7 @@ class ParameterState:
         self.one_owner = has_one_owner(storage, whole_matrix=whole_matrix)
         self.on_gradient: Callable[[ParameterState], None] | None = None
         self.optimizer: Any = None  # the `fp8.optimizer.step.Optimizer` that trains it, which sets this
+        self.rule: Any = None  # its `UpdateRule`, which a builder sets; None for AdamW
         self.dtype, self.device = parameter.dtype, parameter.device
         self.noise_label = "state", name, part
         self.copied_at: int | None = None  # the step at which a user last took a copy of the weight

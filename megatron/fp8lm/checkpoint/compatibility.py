@@ -10,7 +10,7 @@ from typing import Any
 from megatron.fp8lm.checkpoint.megatron_format.arguments import arguments_in, model_settings
 from megatron.fp8lm.checkpoint.reader import Checkpoint
 from megatron.fp8lm.config.architecture import YARN, model_defaults
-from megatron.fp8lm.config.schema import ModelConfig
+from megatron.fp8lm.config.schema import ModelConfig, OptimizerConfig
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.tokenizer import Tokenizer
 
@@ -108,6 +108,18 @@ def check_settings(checkpoint: Checkpoint, model: ModelConfig, tokenizer: Tokeni
     if not checkpoint.run.get("healthy", True):
         notices.append(f"{checkpoint.directory} was saved during a spike of the loss or a divergence")
     return notices
+
+
+def check_optimizer(checkpoint: Checkpoint, optimizer: OptimizerConfig) -> None:
+    """Adam's moments and Muon's momentum do not convert. Of Megatron's own state, only Adam's is read."""
+    saved = "adam" if checkpoint.is_stock else checkpoint.config().optimizer.optimizer
+    if checkpoint.megatron_index and arguments_in(checkpoint.megatron_index).get("optimizer", "adam") != "adam":
+        return  # which its reader refuses
+    if saved != optimizer.optimizer:
+        raise UserError(
+            f"{checkpoint.directory} holds the state of --optimizer {saved}, and this run uses {optimizer.optimizer}: "
+            f"pass --optimizer {saved}, or --no-load-optim to go on from its weights with new moments"
+        )
 
 
 def _listed(value: object) -> object:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.fp8lm.checkpoint import state
-from megatron.fp8lm.checkpoint.compatibility import check_settings, check_weights
+from megatron.fp8lm.checkpoint.compatibility import check_optimizer, check_settings, check_weights
 from megatron.fp8lm.checkpoint.directory import (
     TAKEOVER_DIRECTORY,
     TRACKER,
@@ -217,6 +217,8 @@ class Loader:
                 f"{checkpoint.directory} is from stock Megatron, and records no step and data position to resume: "
                 "add --finetune to start from its weights at iteration 0"
             )
+        if wants_optimizer and not checkpoint.weights_only:
+            check_optimizer(checkpoint, self.config.optimizer)
         notices = check_settings(checkpoint, self.config.model, self.tokenizer)
         if isinstance(checkpoint, MegatronCheckpoint) and not (options.finetune or checkpoint.weights_only):
             notices += checkpoint.notices(self.config, self.tokenizer.vocab_size)
@@ -267,7 +269,7 @@ class Loader:
         self.say(f"resumed at iteration {trainer.iteration} from {checkpoint.directory}{converted}")
         if not with_optimizer:
             cause = "--no-load-optim" if self.source.options.no_load_optim else "it was saved with --no-save-optim"
-            self.say(f"Adam's moments start from zero: {cause}")
+            self.say(f"{self.config.optimizer.optimizer.title()}'s moments start from zero: {cause}")
         if checkpoint.is_stock:
             return
         # A run with phases builds its data only once it knows its iteration, and then compares for itself.

@@ -69,7 +69,8 @@ def shifted(indices: range, by: int) -> range:
     return range(indices.start + by, indices.stop + by)
 
 
-VERSION = 2  # adds int8 weights, whose residual format 1's reader would take for an E4M3 weight's
+# Format 2 adds int8 weights, whose residual format 1's reader would take for an E4M3 weight's. 3 adds Muon's momentum.
+VERSION = 3
 RUN_FILE, INDEX_FILE, SUMS_FILE, TOKENIZER_DIRECTORY = "fp8lm.json", "fp8lm_index.json", "SHA256SUMS", "tokenizer"
 
 
@@ -81,9 +82,9 @@ class StoredParameter:
     """
 
     shape: tuple[int, ...]
-    parts: dict[str, str | None]  # weight, master, exp_avg or exp_avg_sq: the blocks of its scales, if any
+    parts: dict[str, str | None]  # weight, master or a moment: the blocks of its scales, if any
     placements: dict[int, Placement]  # by tensor-parallel rank
-    steps: int = 0  # those that Adam has applied
+    steps: int = 0  # those that the optimizer has applied
 
 
 def data_key(name: str, part: str) -> str:

@@ -98,7 +98,7 @@ class Checkpoint:
         )
 
     def moment(self, name: str, part: str, rows: range | None = None, columns: range | None = None) -> torch.Tensor:
-        """Adam's "exp_avg" or "exp_avg_sq", as `values` gives the parameter."""
+        """Adam's "exp_avg" or "exp_avg_sq", or Muon's "momentum_buffer", as `values` gives the parameter."""
         if part not in self._parts(name):
             raise UserError(f"{self.directory} has no {part} for {name}")
         decode = second_moment if part == "exp_avg_sq" else QTensor.dequantize

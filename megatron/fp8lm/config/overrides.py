@@ -9,8 +9,9 @@ from fp8.recipe import Recipe
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.schema import PrecisionConfig
 
-_BYTES = MappingProxyType({"fp32": 4, "bf16": 2, "fp16": 2, "native": 2, "e4m3": 1, "residual": 1, "none": 0})
-_STATE = ("weight", "grad", "master", "exp_avg", "exp_avg_sq")
+_BYTES = MappingProxyType(
+    {"fp32": 4, "bf16": 2, "fp16": 2, "native": 2, "e4m3": 1, "int8": 1, "residual": 1, "none": 0}
+)
 # The key of a flag, what it replaces, and the recipe's fields that it sets.
 _STATE_FLAGS = (
     ("wide_grads", "gradients", ("grad", "grad_link")),
@@ -18,14 +19,20 @@ _STATE_FLAGS = (
     ("main_params_dtype", "master weights", ("master",)),
     ("exp_avg_dtype", "first moments", ("exp_avg",)),
     ("exp_avg_sq_dtype", "second moments", ("exp_avg_sq",)),
+    ("muon_momentum_dtype", "momentum", ("momentum",)),
     ("keep_fp8_transpose_cache", "single copy of the weights", ("cache_transpose",)),
 )
 _SCALING_KEYS = ("fp8_recipe", "fp8_amax_history_len", "fp8_amax_compute_algo", "fp8_margin")
 
 
-def state_bytes(recipe: Recipe) -> int:
+def state_bytes(recipe: Recipe, *, muon: bool = False) -> int:
     """Of a linear layer's parameter in BF16 training, without scales and before sharding."""
-    return sum(_BYTES[getattr(recipe, field)] for field in _STATE) + recipe.cache_transpose
+    moments = [recipe.momentum_format] if muon else [recipe.exp_avg, recipe.exp_avg_sq]
+    return sum(_BYTES[fmt] for fmt in (recipe.weight, recipe.grad, recipe.master, *moments)) + recipe.cache_transpose
+
+
+def _bytes_under(args: Arguments, recipe: Recipe) -> int:
+    return state_bytes(recipe, muon=args.get("optimizer", "adam") != "adam")
 
 
 def override_notices(args: Arguments, precision: PrecisionConfig, micro_batches: int) -> list[str]:
@@ -36,10 +43,10 @@ def override_notices(args: Arguments, precision: PrecisionConfig, micro_batches:
     level, recipe = (each.for_micro_batches(micro_batches) for each in (Recipe.for_level(name), precision.recipe))
     costs = [*_state_costs(args, level, recipe), *_gemm_costs(args, precision)]
     notices = [f"{args.show(key)} replaces {name}'s {part}: {cost}." for key, part, cost in costs]
-    if notices and state_bytes(recipe) > state_bytes(level):
+    taken, at_the_level = _bytes_under(args, recipe), _bytes_under(args, level)
+    if notices and taken > at_the_level:
         notices[-1] += (
-            f" In all, a layer's parameter takes {state_bytes(recipe)} bytes before sharding,"
-            f" where {name} takes {state_bytes(level)}."
+            f" In all, a layer's parameter takes {taken} bytes before sharding, where {name} takes {at_the_level}."
         )
     return notices
 
@@ -50,7 +57,7 @@ def _state_costs(args: Arguments, level: Recipe, recipe: Recipe) -> list[tuple[s
         if key not in args.given:
             continue
         changed = replace(level, **{field: getattr(recipe, field) for field in fields})
-        more = state_bytes(changed) - state_bytes(level)
+        more = _bytes_under(args, changed) - _bytes_under(args, level)
         link, level_link = _BYTES[changed.grad_link], _BYTES[level.grad_link]
         parts = [f"{more} more byte{'s' * (more > 1)} a parameter"] if more > 0 else []
         parts += [f"{link} bytes a value on the gradient link in place of {level_link}"] if link > level_link else []

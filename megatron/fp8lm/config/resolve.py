@@ -13,6 +13,7 @@ from megatron.fp8lm.config.flags import HINTS
 from megatron.fp8lm.config.inputs import resolve_data, resolve_tokenizer
 from megatron.fp8lm.config.layout import resolve_model, resolve_parallel
 from megatron.fp8lm.config.long_context import note_document_flags
+from megatron.fp8lm.config.muon import resolve_muon, shard_for_dist_muon
 from megatron.fp8lm.config.overrides import override_notices
 from megatron.fp8lm.config.pipeline import chunk_layers
 from megatron.fp8lm.config.precision import note_absent_links, resolve_precision
@@ -73,9 +74,11 @@ def resolve(args: Arguments, world_size: int) -> RunConfig:
     args.judge_unimplemented()
     # A resolver returns None where a mistake, already reported, leaves it nothing to build.
     model = resolve_model(args)
+    shard_for_dist_muon(args)
     parallel = resolve_parallel(args, world_size, model)
     precision = resolve_precision(args)
     optimizer = resolve_optimizer(args)
+    optimizer = optimizer and resolve_muon(args, optimizer, parallel)
     training = _resolve_training(args, model, parallel)
     schedule = resolve_schedule(args, optimizer, training) if optimizer and training else None
     data = resolve_data(args)

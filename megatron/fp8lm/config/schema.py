@@ -194,6 +194,16 @@ class OptimizerConfig:
     clip_grad: float = 1.0  # 0 turns clipping off
     embedding_weight_decay: bool = True
     apply_wd_to_qk_layernorm: bool = False
+    optimizer: Literal["adam", "muon"] = "adam"  # of the layers' matrices; all else is Adam's
+    muon_momentum: float = 0.9
+    muon_nesterov: bool = False
+    muon_split_qkv: bool = True
+    muon_split_qkv_per_head: bool = False
+    muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = "spectral"
+    muon_extra_scale_factor: float = 1.0
+    muon_num_ns_steps: int = 5
+    muon_coefficient_type: Literal["simple", "quintic", "polar_express", "deepseekv4"] = "quintic"
+    muon_fp32_matmul_prec: Literal["medium", "high", "highest"] = "medium"  # BF16, or else FP32
 
 
 @dataclass(frozen=True)

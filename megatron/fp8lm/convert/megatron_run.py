@@ -81,6 +81,11 @@ def _open(load: Path, step: int | None) -> Checkpoint:
         raise UserError(f"{checkpoint.directory} is Megatron's own checkpoint, which it resumes as it is")
     if checkpoint.weights_only:
         raise UserError(f"{checkpoint.directory} holds weights and no run to resume: use --format megatron-core")
+    if checkpoint.has_optimizer and checkpoint.config().optimizer.optimizer == "muon":
+        raise UserError(
+            f"{checkpoint.directory} was trained with --optimizer muon, whose state cannot be handed to Megatron: "
+            "--format megatron-core exports its weights"
+        )
     for_megatron.check_model(checkpoint.config().model, for_megatron_lm=True)
     return checkpoint
 

@@ -18,6 +18,7 @@ from fp8.formats import get_format
 from fp8.fp4.gemms import Fp4Product
 from fp8.linear.gemms import Product, product_for
 from fp8.optimizer.builder import OptimizerBuilder, ParameterSpec, Replicas
+from fp8.optimizer.muon import MuonRule
 from fp8.parameter.main_grad import Clock
 from fp8.parameter.state import Storage
 from fp8.parameter.tensors import empty_parameter
@@ -30,6 +31,7 @@ from megatron.fp8lm.model.attention import Rotary
 from megatron.fp8lm.model.context import Context
 from megatron.fp8lm.model.experts.balance import Balance
 from megatron.fp8lm.model.gpt import GPT, core_config
+from megatron.fp8lm.model.muon import is_for_muon, muon_rule
 from megatron.fp8lm.model.parameters import Declared, Entry
 from megatron.fp8lm.model.spec import check_context_parallel, outline_layers
 from megatron.fp8lm.model.transformer_engine import check_engine, exchange_layers
@@ -168,7 +170,7 @@ def declare_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: 
     return Outline(core, context, chunks, sites)
 
 
-def _spec(name: str, declared: Declared, context: Context, topology: Topology) -> ParameterSpec:
+def _spec(name: str, declared: Declared, context: Context, topology: Topology, muon: MuonRule | None) -> ParameterSpec:
     """The gradient norm counts one copy of what several model-parallel ranks hold."""
     partition = declared.partition
     return ParameterSpec(
@@ -178,6 +180,7 @@ def _spec(name: str, declared: Declared, context: Context, topology: Topology) -
         part=partition.rank,
         counted=declared.tied_to is None and (partition.axis is not None or topology.tp_rank == 0),
         group=_UNTRAINED if not declared.trained else _EXPERTS if partition.of_experts else _DENSE,
+        rule=muon if is_for_muon(declared) else None,
     )
 
 
@@ -209,7 +212,8 @@ def build_model(config: RunConfig, recipe: Recipe, vocab_size: int, topology: To
     adopted = exchange_layers(chunks, config, recipe, dtype, topology) if engine else {}
     if engine:
         _check_adopted(adopted, {name: declared for name, *_, declared in sites})
-    specs = [_spec(name, declared, context, topology) for name, *_, declared in sites]
+    muon = muon_rule({name: declared for name, *_, declared in sites}, context, config.optimizer)
+    specs = [_spec(name, declared, context, topology, muon) for name, *_, declared in sites]
     builder = OptimizerBuilder(specs, clock, _replicas(config, topology, specs))
     entries, by_name = [], {}
     for (_, module, attribute, declared), spec in zip(sites, specs, strict=True):

@@ -312,7 +312,8 @@ def connect(topology: Topology, config: RunConfig) -> None:
         exchanging.append(experts.tokens)
         if not (experts.gradients.size > 1 and config.parallel.use_distributed_optimizer):
             summing.append(Link(experts.copy))
-    if (recipe.sequence_link if config.parallel.sequence_parallel else recipe.tensor_link) != "native":
+    tensor_format = recipe.sequence_link if config.parallel.sequence_parallel else recipe.tensor_link
+    if tensor_format != "native" or config.optimizer.optimizer == "muon":
         exchanging.append(topology.tensor)
     if topology.context is not None:
         summing.append(topology.context)

@@ -34,7 +34,7 @@ from megatron.fp8lm.planning.plan import Memory, Plan, Stage, links_of
 from megatron.fp8lm.planning.recorder import Outcomes
 from megatron.fp8lm.planning.reserve import reserve_for
 from megatron.fp8lm.planning.timing import slowest_micro_batch, step_time
-from megatron.fp8lm.planning.trace import Held, Phase, Trace, optimizer_shards, trace
+from megatron.fp8lm.planning.trace import Held, Phase, Trace, muon_cost, optimizer_shards, trace
 from megatron.fp8lm.training.interval import flops_per_token
 from megatron.fp8lm.training.optimizer import bucket_elements
 from megatron.fp8lm.training.trainer import resolve_recipe
@@ -89,7 +89,7 @@ class Planner:
             for span in (tensor, tensor * parallel.context_parallel_size, parallel.expert_ranks)
         ]
         documents = small.data.masks_documents, small.data.restarts_positions
-        key = small.model, small.parallel, small.precision, small.training, documents, stage, *speeds
+        key = small.model, small.parallel, small.precision, small.optimizer, small.training, documents, stage, *speeds
         return self._once(key, lambda: trace(small, self.vocab_size, stage, self._gpu, *speeds))
 
     def _layer(self, config: RunConfig, kind: LayerKind) -> tuple[Part, Part]:
@@ -221,12 +221,17 @@ class Planner:
         pooled = max(phase.computing_peak + elsewhere(phase) for phase in small.phases) + small.stream_pools
 
         parameters = _with_layers(small.parameters, [held for kind in kinds for held in layers[kind].parameters])
+        if peaks := [held.muon.peak for held in parameters if held.muon is not None]:
+            updating = small.lasting + lasting + max(peaks)
+            beyond_state, pooled = max(beyond_state, updating), max(pooled, updating + small.stream_pools)
         least = most = 0
+        muon = Cost()
         for of_experts in (False, True):
             group = tuple(held for held in parameters if held.of_experts == of_experts)
             shards = _shards(parallel, of_experts=of_experts)
             low, high = self._once((group, shards), partial(optimizer_shards, group, shards))
             least, most = least + low, most + high
+            muon += muon_cost(group, shards)
         memory = Memory(
             weights=sum(held.weights for held in parameters),
             gradients=sum(held.gradients for held in parameters),
@@ -235,7 +240,7 @@ class Planner:
             buffers=round(beyond_state - activations),
         )
         each = sum((part.each * n for part, n in added), small.each)
-        once = _among_all_replicas(sum((part.once * n for part, n in added), small.once), parameters, parallel)
+        once = _among_all_replicas(sum((part.once * n for part, n in added), small.once), parameters, parallel) + muon
         sent = {link: round(getattr(each * count + once, link)) for link in links_of(parallel)}
         stage = Stage(len(kinds), memory, memory.peak - most + least, sent, round(pooled - beyond_state))
         dense, experts = _exchanged(parameters, parallel, parallel.replicas, gradients=True)

@@ -87,8 +87,10 @@ class MeanLink(Link):
     It also holds the memory that gloo or NCCL would, and the fake backend does not.
     """
 
+    averages = True  # false while every rank sends alike, though not to all
+
     def exchange(self, send: torch.Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Stages[Any]:
-        self.meter.sent += send_sizes[self.rank] - sum(send_sizes) // self.size
+        self.meter.sent += self.averages * (send_sizes[self.rank] - sum(send_sizes) // self.size)
         received = Pending(super().exchange(send, send_sizes, receive_sizes)).wait()
         yield _Transfer(received, send) if send.is_cpu else _Transfer(received)  # NCCL lets inputs go on waiting
         return received

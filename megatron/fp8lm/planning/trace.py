@@ -10,17 +10,19 @@ import gc
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+from unittest import mock
 
 import numpy as np
 import torch
 
 from fp8._torch_private import FakeTensorMode
 from fp8.distributed.link import Link
-from fp8.formats import Block
 from fp8.fp4.gemms import Fp4Product
 from fp8.fp4.matmul import Route
+from fp8.optimizer.builder import OptimizerBuilder, ParameterSpec
+from fp8.optimizer.muon import MuonRule
 from fp8.optimizer.sharding import place
 from fp8.parameter.restore import stored_parts
 from fp8.parameter.state import ParameterState
@@ -30,6 +32,7 @@ from megatron.fp8lm.model.parameters import Entry
 from megatron.fp8lm.parallel.topology import Topology, pretend
 from megatron.fp8lm.planning.cost import Cost, Tally
 from megatron.fp8lm.planning.miniature import micro_batches
+from megatron.fp8lm.planning.muon import MatrixUpdate, busiest_owner, trace_update
 from megatron.fp8lm.planning.recorder import Outcomes, Recorder
 from megatron.fp8lm.planning.stand_ins import GpuLink, MeanLink, TracedRouting, cuda_operators
 from megatron.fp8lm.tokenizer.null import NullTokenizer
@@ -45,7 +48,7 @@ class Held:
     name: str
     rows: int
     columns: int
-    one_scale: bool
+    one_scale: bool  # or kept whole by Muon: either way it has one owner
     weights: int
     gradients: int
     optimizer: int
@@ -54,33 +57,51 @@ class Held:
     saved_values: int
     saved_moments: int
     of_experts: bool = False
+    muon: MatrixUpdate | None = field(default=None, compare=False)
 
 
-def held_for(entry: Entry) -> Held:
-    slot, storage = entry.slot, entry.slot.storage
-    parameter = empty_parameter(slot.parameter.shape, slot.dtype, torch.device("meta"), storage.weight)
-    whole = ParameterState(slot.name, parameter, storage, slot.clock)
+def _unsharded(slot: ParameterState, device: torch.device) -> ParameterState:
+    parameter = empty_parameter(slot.parameter.shape, slot.dtype, device, slot.storage.weight)
+    spec = ParameterSpec(slot.name, parameter.shape, slot.storage, rule=slot.rule)
+    return OptimizerBuilder([spec], slot.clock).state(spec, parameter)
+
+
+def held_for(entry: Entry, muon: MatrixUpdate | None = None) -> Held:
+    slot = entry.slot
+    whole = _unsharded(slot, torch.device("meta"))
     count = math.prod(entry.partition.shape) * entry.primary
-    saved = {part: held.nbytes * count // parameter.numel() for part, held in stored_parts(whole).items()}
-    moments = saved["exp_avg"] + saved["exp_avg_sq"]
+    saved = {part: held.nbytes * count // whole.parameter.numel() for part, held in stored_parts(whole).items()}
+    moments = sum(saved[name] for name in whole.moments)
     return Held(
         entry.name,
         slot.rows,
         slot.columns,
-        storage.weight is Block.TENSOR,
+        slot.one_owner,
         **whole.ledger(),
         count=count,
         saved_values=sum(saved.values()) - moments,
         saved_moments=moments,
         of_experts=entry.partition.of_experts,
+        muon=muon,
     )
+
+
+def _cuts(parameters: Sequence[Held], ranks: int) -> list[tuple[int, ...]]:
+    return place([(held.rows, held.columns, held.one_scale) for held in parameters], ranks)
+
+
+def muon_cost(parameters: Sequence[Held], ranks: int) -> Cost:
+    """What Muon adds to a step, where so many data-parallel ranks share the optimizer."""
+    if not any(held.muon for held in parameters):
+        return Cost()
+    dealt = zip(parameters, _cuts(parameters, ranks), strict=True)
+    return busiest_owner([(held.muon, cut.index(held.rows)) for held, cut in dealt if held.muon], ranks)
 
 
 def optimizer_shards(parameters: Sequence[Held], ranks: int) -> tuple[int, int]:
     """The bytes of masters and moments on the least and on the most loaded of the data-parallel ranks."""
     loads = np.zeros(ranks, dtype=np.int64)
-    cuts = place([(held.rows, held.columns, held.one_scale) for held in parameters], ranks)
-    for held, cut in zip(parameters, cuts, strict=True):
+    for held, cut in zip(parameters, _cuts(parameters, ranks), strict=True):
         loads += np.array(cut, dtype=np.int64) * (held.optimizer // held.rows)
     return int(loads.min()), int(loads.max())
 
@@ -144,10 +165,13 @@ class _Timeline:
         recorder.begin_pass()
         recorder.peak = recorder.live
         recorder.peak_by_stream[None] = recorder.live_by_stream[None]
+        self.spans.append(_Span(kind, recorder.live, self.spent()))
+
+    def spent(self) -> Cost:
+        recorder = self._recorder
         sent: dict[str, Any] = {name: meter.sent for name, meter in self._meters.items()}
         tallies: dict[str, Any] = {"demands": Tally.of(recorder.demands), "aside": Tally.of(recorder.aside_demands)}
-        spent = Cost(recorder.seconds, recorder.launches, aside_seconds=recorder.aside_seconds, **tallies, **sent)
-        self.spans.append(_Span(kind, recorder.live, spent))
+        return Cost(recorder.seconds, recorder.launches, aside_seconds=recorder.aside_seconds, **tallies, **sent)
 
 
 def _stand_ins(topology: Topology, recorder: Recorder, gpu: Outcomes | None, **speeds: float | None) -> Topology:
@@ -216,8 +240,15 @@ def trace(
         recorder,
     ):
         timeline = _Timeline(trainer, recorder)
-        trace_step(trainer, count)
+        with mock.patch.object(MuonRule, "step"):  # see `planning.muon`
+            trace_step(trainer, count)
         timeline.begin("update")
+        stream_pools = sum(size for stream, size in recorder.peak_by_stream.items() if stream is not None)
+        updates = {
+            slot: trace_update(_unsharded(slot, slot.device), recorder, timeline.spent)
+            for slot in trainer.optimizer.slots
+            if isinstance(slot.rule, MuonRule)
+        }
     state = sum(trainer.optimizer.memory().values())
     *spans, end = timeline.spans
     costs = [after.spent - span.spent for span, after in zip(spans, timeline.spans[1:], strict=True)]
@@ -238,13 +269,13 @@ def trace(
     once = sum(costs, Cost()) - each * count
     update = sum((cost for span, cost in zip(spans, costs, strict=True) if span.kind == "update"), Cost())
     return Trace(
-        parameters=tuple(map(held_for, trainer.entries)),
+        parameters=tuple(held_for(entry, updates.get(entry.slot)) for entry in trainer.entries),
         phases=tuple(phases),
         saved=spans[backward[-2]].live - spans[backward[-1]].live if in_a_row else 0,
         lasting=end.live - state,
         each=each,
         once=replace(once, demands=update.demands, ends=(once - update).demands),
-        stream_pools=sum(size for stream, size in recorder.peak_by_stream.items() if stream is not None),
+        stream_pools=stream_pools,
         loop_reasons=frozenset(
             each.obstacle for each in experts_of(trainer.model) if each.obstacle and gpu is not None
         ),

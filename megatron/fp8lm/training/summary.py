@@ -10,6 +10,7 @@ from fp8 import kernels
 from fp8.conversion.summary import describe_product, describe_state
 from megatron.fp8lm.config.schema import ModelConfig
 from megatron.fp8lm.model.attention import describe_attention, describe_window, has_varlen_kernel
+from megatron.fp8lm.model.muon import describe_muon
 from megatron.fp8lm.model.spec import outline_layers
 from megatron.fp8lm.model.transformer_engine import describe_engine
 from megatron.fp8lm.training.experts import describe_experts
@@ -78,6 +79,7 @@ def summarize(trainer: Trainer) -> str:
         f"tensor {topology.tp_size} x pipeline {topology.pp_size}{context} x data {topology.dp_size}",
         "layers": describe_layers(config.model),
         "experts": describe_experts(config, model),
+        "optimizer": describe_muon(config.optimizer),
         "layer GEMMs": "\n".join(sorted(layers)).replace("the model's dtype", dtype),
         "output GEMM": head,
         "attention": f"{dtype}; {describe_attention(config.model, device)}",

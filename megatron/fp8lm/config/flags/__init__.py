@@ -65,6 +65,7 @@ _IMPLEMENTED = (
     ("parallelism", parallel.PARALLEL),
     ("training", training.TRAINING),
     ("optimizer", optimizer.OPTIMIZER),
+    ("Muon", optimizer.MUON),
     ("data", data.DATA),
     ("checkpoints and stopping", checkpoint.CHECKPOINT),
     ("logging", logging.LOGGING),

@@ -190,6 +190,11 @@ HINTS = (
     ),
     *listed("--recompute-modules=...", "selective recomputation covers attention alone"),
     *listed("--ddp-reduce-scatter-with-fp32-accumulation", "gradients are always summed in FP32"),
+    *listed(
+        "--muon-no-concurrent-groups --muon-ns-batch-size= --muon-use-syrk --layer-wise-param-layout=",
+        "Muon's work is scheduled in one way",
+    ),
+    *listed("--muon-split-mla-qkv", "no multi-latent attention"),
     *listed("--ddp-num-buckets=", "--ddp-bucket-size sets the buckets"),
     *listed("--num-distributed-optimizer-instances=", "state is sharded over all data-parallel ranks"),
     *listed("--decrease-batch-size-if-needed", "a batch must divide among the ranks"),

@@ -26,6 +26,7 @@ RENAMED = MappingProxyType(
         "--disable-data-sharding": "--no-data-sharding",
         "--tokenizer-special-tokens": "--tiktoken-special-tokens",
         "--disable-fp8-wgrad": "--no-fp8-wgrad",
+        "--muon-use-nesterov": "--muon-nesterov",
         "--layernorm-epsilon": "--norm-epsilon",
         "--persistent-save-interval": "--save-interval",
         "--override-opt_param-scheduler": "--override-opt-param-scheduler",

@@ -9,7 +9,7 @@ FEATURES = (
         options="""
         --moe-apply-probs-on-input --moe-enable-routing-replay --moe-expert-rank-capacity-factor= --moe-extended-tp
         --moe-latent-size= --moe-mlp-glu-interleave-size= --moe-num-hash-layers= --moe-router-force-biased=
-        --moe-router-skip-muon --moe-routing-trace-capture-hidden-states --moe-routing-trace-capture-logits
+        --moe-routing-trace-capture-hidden-states --moe-routing-trace-capture-logits
         --moe-routing-trace-dump-weights --moe-routing-trace-max-training-iters= --moe-routing-trace-path=
         --moe-shared-expert-glu-interleave-size= --moe-shortcut-connection --moe-shortcut-disable-mtp
         --moe-shortcut-parallel --moe-shortcut-post-norm --moe-training-matches-inference --moe-ep-invariant-combine

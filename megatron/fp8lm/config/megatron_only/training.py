@@ -4,21 +4,10 @@ from megatron.fp8lm.config.megatron_only.feature import Feature
 
 FEATURES = (
     Feature(
-        "updated matrices by Muon's orthogonalised momentum",
-        "--optimizer:muon --optimizer:dist_muon --optimizer:adaptive_muon",
-        options="""
-        --muon-coefficient-type= --muon-extra-scale-factor= --muon-fp32-matmul-prec= --muon-momentum= --muon-nesterov
-        --muon-no-concurrent-groups --muon-no-split-qkv --muon-ns-batch-size= --muon-num-ns-steps=
-        --muon-scalar-optimizer= --muon-scale-mode= --muon-split-mla-qkv --muon-split-qkv-per-head --muon-tp-mode=
-        --muon-use-nesterov --muon-use-syrk --layer-wise-param-layout=
-        """,
-        instead="use --optimizer adam",
-    ),
-    Feature(
-        "updated the weights by another rule than AdamW's",
-        "--optimizer:sgd --optimizer:lion --optimizer:soap",
+        "updated the weights by another rule than AdamW's or Muon's",
+        "--optimizer:sgd --optimizer:lion --optimizer:soap --optimizer:adaptive_muon",
         options="--sgd-momentum= --lion-beta1= --lion-beta2=",
-        instead="use --optimizer adam",
+        instead="use --optimizer adam or muon",
     ),
     Feature(
         "shrunk the query and key weights of heads whose logits grow too large",
