@@ -265,3 +265,48 @@ def test_a_gpu_computes_what_the_cpu_does(recipe):
     y = linear(x, w, None, product_for(Recipe(fp4=recipe), device))
     for ours, expected in zip((y, *torch.autograd.grad(y, (x, w), dy)), passes(*operands(), fp4=recipe), strict=True):
         assert error(ours.cpu(), expected) < 0.02
+
+
+def test_the_ablations_round_one_operand_to_fp4():
+    x, w, dy = operands()
+    qw, slopes = pack_rows(w).dequantize(), reference.slope(w * 6 / w.abs().amax(1, keepdim=True), 5)
+    y, dx, dw = passes(x, w, dy, fp4="dge-occ", fp4_operands="weights")
+    assert error(y, fp8.quantize(x).dequantize() @ qw.t()) < 1e-5
+    assert error(dx, dy @ qw) < 0.07 and error(dw, dy.t() @ x * slopes) < 0.08
+    qx = pack_rows(x, alpha=0.99).dequantize()
+    y, dx, dw = passes(x, w, dy, fp4="dge-occ", fp4_operands="inputs")
+    assert error(y, qx @ w.t()) < 1e-5
+    assert error(dx, dy @ w) < 0.07 and error(dw, dy.t() @ qx) < 0.07
+    flipped = passes(x, w.t().contiguous(), dy, transposed=True, fp4="dge-occ", fp4_operands="inputs")
+    assert error(flipped[0], y) < 1e-5 and error(flipped[1], dx) < 1e-5 and error(flipped[2].t(), dw) < 1e-5
+
+
+def test_four_over_six_keeps_the_better_scale_for_each_block():
+    """The two errors on Gaussian values are those that a plain implementation of the paper's rule gives."""
+    x = randn(256, 512)
+    errors = [(pack_blocks(QTensor(x), four_over_six=on).dequantize() - x).square().mean() for on in (False, True)]
+    assert errors == pytest.approx([0.0091, 0.0076], rel=0.02)
+    fits_four = torch.tensor([4.0, 3, 2, 1.5]).repeat(16, 4)
+    fits_six = torch.tensor([6.0, 4, 0.5, 1.5]).repeat(16, 4) * (4 / 6)
+    both = torch.cat([fits_four, fits_six], 1)
+    for squares in (False, True):
+        assert error(pack_blocks(QTensor(both), squares=squares, four_over_six=True).dequantize(), both) < 1e-6
+        assert error(pack_blocks(QTensor(both), squares=squares).dequantize(), both) > 0.03
+
+
+def test_without_their_mean_inputs_lose_less_in_both_gemms():
+    x, w, dy = randn(64, 96) + 30 * randn(1, 96, seed=5), randn(48, 96, seed=1), randn(64, 48, seed=2) + 1
+    (y, _, dw), (plain_y, _, plain_dw) = (passes(x, w, dy, fp4="nvfp4", fp4_remove_mean=on) for on in (True, False))
+    assert error(y, x @ w.t()) < 0.01 < 0.08 < error(plain_y, x @ w.t())
+    assert error(dw, dy.t() @ x) < 0.01 < 0.05 < error(plain_dw, dy.t() @ x)
+
+
+def test_a_model_can_leave_fp4_for_its_levels_gemms():
+    layer, x = nn.Linear(64, 32), randn(8, 64)
+    in_fp8, _ = fp8.initialize(copy.deepcopy(layer), None, "O2")
+    fp8.initialize(layer, None, "O2", fp4="nvfp4", fp4_four_over_six=True)
+    assert not torch.equal(layer(x), in_fp8(x))
+    fp8.leave_fp4(layer)
+    assert torch.equal(layer(x), in_fp8(x))
+    with pytest.raises(ValueError, match="no FP4 GEMMs"):
+        fp8.leave_fp4(layer)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8.parameter.moments import second_moment
 from fp8.parameter.restore import stored_parts
 from megatron.fp8lm.checkpoint import Checkpointer
 from megatron.fp8lm.errors import UserError
@@ -23,7 +22,7 @@ class State:
     progress: dict
     rate: float
     stored: list  # for each rank, the bytes of all that it holds
-    values: dict  # whole FP32 tensors, by (name, "master" | "exp_avg" | "exp_avg_sq")
+    values: dict  # whole FP32 tensors, by (name, "master" or a moment's name)
     steps: set
 
 
@@ -56,8 +55,8 @@ def own_state(trainer):
     for entry in trainer.entries:
         slot = entry.slot
         held += [tensor for part in (slot.weight, *stored_parts(slot).values()) for tensor in part.tensors()]
-        decoded = (slot.master_values(), slot.exp_avg.dequantize(), second_moment(slot.exp_avg_sq))
-        for part, owned in zip(("master", "exp_avg", "exp_avg_sq"), decoded, strict=True):
+        moments = {name: slot.moments.decode(name, stored) for name, stored in slot.moments.items()}
+        for part, owned in {"master": slot.master_values(), **moments}.items():
             local = torch.full((slot.rows, slot.columns), torch.nan)
             local[slot.owned.start : slot.owned.stop] = owned
             values.append(((entry.name, part), entry.partition, local.view(entry.partition.local_shape)))

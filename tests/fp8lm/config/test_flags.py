@@ -152,7 +152,6 @@ def test_older_spellings_mean_the_same(older, current):
         ("--fp4-param-gather", "--fp4-param-gather is refused"),
         ("--wandb-name n", "did you mean --wandb-exp-name?"),
         ("--optimizer sgd", "use --optimizer adam"),
-        ("--optimizer muon --muon-momentum 0.9", "it would have updated matrices"),
         ("--fim-data --fim-rate 0.5", "filling in the middle"),
         ("--fim-rate", "a value is missing"),
         ("--min-lr nan", "--min-lr nan: give a finite number"),

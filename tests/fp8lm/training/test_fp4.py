@@ -4,11 +4,13 @@ import functools
 
 import pytest
 
+from benchmarks.in_process import open_saved
 from fp8 import Recipe
 from megatron.fp8lm.config import parse
 from megatron.fp8lm.errors import UserError
 from megatron.fp8lm.training.summary import summarize
 from tests.fp8lm.checkpoint.launches import launch
+from tests.fp8lm.planning.jobs import planned
 from tests.training_runs import INTERLEAVED, LLAMA, SP, TINY, TP, ZERO, assert_identical, train, trainer_for
 
 DGE_OCC, NVFP4 = "--fp4-recipe dge-occ", "--fp4-format e2m1"
@@ -37,6 +39,10 @@ def test_flags_set_the_recipe_on_top_of_a_level():
         (f"{DGE_OCC} --fp4-dge-k 0.5", "at least 1"),
         (f"{NVFP4} --fp8-format e4m3", "the other GEMMs are FP4"),
         (f"{NVFP4} --opt-level O2 --fp8-recipe delayed", "are for FP8"),
+        (f"{DGE_OCC} --fp4-operands inputs --fp4-dge-k 3", "no effect with --fp4-operands inputs"),
+        (f"{DGE_OCC} --fp4-four-over-six", "needs --fp4-recipe nvfp4"),
+        ("--opt-level O2 --fp4-until-iteration 5", "needs --fp4-format"),
+        (f"{NVFP4} --fp4-until-iteration 5", "needs FP8 GEMMs to go on with"),
     ],
 )
 def test_a_flag_that_could_have_no_effect_is_refused(flags, message):
@@ -81,3 +87,34 @@ def test_a_resumed_run_is_the_uninterrupted_one_and_loads_without_fp4(tmp_path, 
     assert (resumed.losses, resumed.final.stored) == (straight.losses[2:], straight.final.stored)
     in_fp8 = launch(f"{flags.replace(DGE_OCC, '').replace(NVFP4, '')} --load {tmp_path}", 1)
     assert in_fp8.losses[0] == pytest.approx(straight.losses[2], rel=0.01) and in_fp8.losses[0] != straight.losses[2]
+
+
+def test_the_newer_options_train_alike_under_sequence_parallelism():
+    options = (
+        "--fp4-recipe nvfp4 --fp4-four-over-six --fp4-remove-mean",
+        *(f"{DGE_OCC} --fp4-operands {which}" for which in ("weights", "inputs")),
+    )
+    variants = [f"--num-layers 1 --bf16 --opt-level O4 --health-interval 2 {each}" for each in options]
+    split = train(2, *(f"{flags} {SP}" for flags in variants), steps=2)
+    for ours, theirs in zip(split, train(1, *variants, steps=2), strict=True):
+        assert ours.losses == pytest.approx(theirs.losses, rel=0.005) and ours.norms == pytest.approx(
+            theirs.norms, 0.05
+        )
+
+
+def test_the_late_switch_is_a_resumption_in_fp8_wherever_the_run_is_interrupted(tmp_path):
+    level = "--num-layers 1 --bf16 --opt-level O4"
+    switching = f"{level} {NVFP4} --fp4-until-iteration 2"
+    straight = launch(f"{switching} --save {tmp_path}", 4, save_at=[1, 2, 3])
+    assert launch(f"{level} {NVFP4}", 2).losses == straight.losses[:2]
+    for flags, step in ((level, 2), (switching, 1), (switching, 3)):
+        assert launch(f"{flags} --load {tmp_path} --ckpt-step {step}", 4 - step).final.stored == straight.final.stored
+    for step, recipe in ((2, "nvfp4"), (3, "off")):
+        with open_saved(f"--load {tmp_path} --ckpt-step {step} --distributed-backend gloo") as saved:
+            assert saved.config.precision.recipe.fp4 == recipe
+
+
+def test_a_plan_is_for_the_phase_that_needs_more_memory():
+    phases = [planned(f"--opt-level O2 {fp4}", 1).memory.peak for fp4 in ("", NVFP4)]
+    plan = planned(f"--opt-level O2 {NVFP4} --fp4-until-iteration 1 --train-iters 5", 1)
+    assert plan.memory.peak == max(phases) > min(phases) and "--fp4-until-iteration 1" in plan.notices[-1]
