@@ -55,11 +55,11 @@ def gaps(summary: Mapping[str, Any]) -> dict[str, Any]:
     (_, baseline), *others = summary["levels"].items()
 
     def rounded(gap: dict[str, Any] | None) -> Any:
-        return json.loads(json.dumps(gap), parse_float=lambda text: round(float(text), 3)) or "diverged"
+        return json.loads(json.dumps(gap), parse_float=lambda text: round(float(text), 3))
 
     return {
         "tokens": summary["tokens"],
-        "O0_valid_loss": round(baseline["valid_loss"], 4),
+        "O0_valid_loss": baseline["valid_loss"] and round(baseline["valid_loss"], 4),
         "valid_gap_percent": {name: rounded(level["valid_gap"]) for name, level in others},
         "training_gap_percent": {name: rounded(level["training_gap"]) for name, level in others},
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import gc
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -30,11 +31,18 @@ class Failed(Exception):
 class Bench:
     """Importing PyTorch is left to the jobs that need it."""
 
-    def __init__(self, cpu: bool, lock: Path, waiting: Path | None = None) -> None:
-        """The file `waiting` exists while this lane waits for others, which is time that its job is not charged."""
+    def __init__(self, cpu: bool, lock: Path, waiting: Path | None = None, deadline: float = math.inf) -> None:
+        """The file `waiting` exists while this lane waits for others, which is time that its job is not charged.
+
+        `deadline` is the stage's, by `time.monotonic`.
+        """
+        self._deadline = deadline
         self.cpu = cpu
         self._lock, self._waiting = lock.open("a"), waiting
         self._take(fcntl.LOCK_SH)
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
 
     def _take(self, kind: int) -> None:
         if self._waiting is not None:

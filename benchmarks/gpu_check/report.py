@@ -126,6 +126,9 @@ def _targets(report: Mapping[str, Any], planned: Mapping[str, Any]) -> Iterator[
         yield "parameters trained at O4, with the residual", trained, "at least", TARGET_PARAMETERS
     if "demo" in planned:
         yield "the demo's loss gap, %", (report["demo"] or {}).get("loss_gap_percent"), "at most", LOSS_GAP_PERCENT
+    for level in (report["loss"] or {}).get("levels", [])[1:]:
+        gap = level["valid_gap"] and round(level["valid_gap"]["mean"], 3)
+        yield f"GPT-125M's loss gap at {level['name']}, %", gap, "at most", LOSS_GAP_PERCENT
     yield "minutes for this check", round(report["seconds"] / 60, 2), "at most", MINUTES
 
 
@@ -142,7 +145,10 @@ def build_report(outcomes: Mapping[str, Mapping[str, Any]], cpu: bool, seconds: 
         "kernels": _kernels(results),
         "product_tflops": results.get("products"),
         "training": _training(results),
-        **{name.replace(" ", "_"): results.get(name) for name in ("target model", "largest model", "demo", "profile")},
+        **{
+            name.replace(" ", "_"): results.get(name)
+            for name in ("target model", "largest model", "demo", "profile", "loss")
+        },
         **{name: results.get(name) for name in ("build", "doctor")},
         "speed_profile": results.get("profile speed"),
         "tests": {name: result for name, result in results.items() if name.endswith(" tests")},

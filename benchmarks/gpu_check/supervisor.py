@@ -105,6 +105,7 @@ class Supervisor:
 
     def _run_stage(self, stage: Stage, deadline: float) -> None:
         with tempfile.TemporaryDirectory(prefix="gpu-check-") as shared, contextlib.ExitStack() as stack:
+            Path(shared, "deadline").write_text(repr(deadline))
             lanes = [_Lane(jobs, self._start, Path(tempfile.mkdtemp(dir=shared))) for jobs in stage.lanes]
             for lane in lanes:
                 stack.callback(lane.stop)

@@ -32,7 +32,8 @@ def _attempt(bench: Bench, function: str, arguments: list[object]) -> dict[str, 
 
 def main() -> None:
     folder = Path(sys.argv[-1])
-    bench = Bench("--cpu" in sys.argv, folder.parent / "turn", folder / "waiting")
+    deadline = float((folder.parent / "deadline").read_text())
+    bench = Bench("--cpu" in sys.argv, folder.parent / "turn", folder / "waiting", deadline)
     for job in json.loads((folder / "jobs").read_text()):
         started = time.monotonic()
         outcome = _attempt(bench, job["function"], job["arguments"])

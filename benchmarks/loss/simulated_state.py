@@ -1,5 +1,6 @@
-"""`python -m benchmarks.loss.simulated_state VARIANT FLAGS`: train with optimizer state that fp8-lm does not offer.
+"""`python -m benchmarks.loss.simulated_state VARIANT [compare] FLAGS`: train with state that fp8-lm does not offer.
 
+VARIANT is the formats of master, m and v, as in "bf16,e4m3,fp16", or "feedback" or "feedback-stochastic".
 The state is held in FP32 and rounded after each update, so these runs show a format's numerics and not its memory.
 """
 
@@ -63,7 +64,7 @@ def simulated(variant: str, update: Callable[[AdamWRule, Groups, torch.Tensor], 
 
 def main() -> None:
     with mock.patch.object(AdamWRule, "update", simulated(sys.argv[1], AdamWRule.update)):
-        sys.exit(fp8lm(["pretrain", *sys.argv[2:]]))
+        sys.exit(fp8lm(sys.argv[2:] if sys.argv[2:3] == ["compare"] else ["pretrain", *sys.argv[2:]]))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@
     U = lerp(G, M, momentum) with Nesterov's look-ahead, else M
     W = (1 - lr * weight_decay) W - lr * orthogonalised(U)
 
-M is the only state, and is rounded stochastically. U comes from M before that rounding.
+M is the only state, and U comes from M before it is rounded. Orthogonalising amplifies any noise in M, so int8 rounds
+to nearest, which errs half as much as rounding stochastically. M still decays, with its blocks' scales, and a step's
+gradient is many times a last place. The float formats have no such scales, and round stochastically.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from fp8 import kernels
-from fp8.formats import BLOCK_SIZE, E4M3, Block, Format
+from fp8.formats import BLOCK_SIZE, E4M3, INT8, Block, Format
 from fp8.kernels import AdamState, AdamStep, Noise, reference
 from fp8.kernels.multi_tensor import adamw_alone
 from fp8.kernels.transfers import upload
@@ -131,7 +133,7 @@ def _advance_momentum(slot: ParameterState, settings: MuonStep, decision: Decisi
         momentum = stored.dequantize().lerp_(grad, 1 - settings.momentum)
         update[start:stop] = grad.lerp_(momentum, settings.momentum) if settings.nesterov else momentum
         rounded = QTensor.empty(stop - start, slot.columns, stored.format, Block.TILE, slot.device).zero_()
-        kernels.accumulate(rounded, QTensor(momentum), Noise(key, start))
+        kernels.accumulate(rounded, QTensor(momentum), None if stored.format is INT8 else Noise(key, start))
         reference.write(stored, rounded, decision.applied)
     return update
 

@@ -2,14 +2,15 @@ import contextlib
 import json
 import os
 import sys
+import time
 from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 
-from benchmarks.gpu_check import checks, gemms, layers, schedule, training
-from benchmarks.gpu_check.bench import Bench, Failed
+from benchmarks.gpu_check import checks, gemms, layers, loss, schedule, training
+from benchmarks.gpu_check.bench import Bench, Failed, Skipped
 from benchmarks.gpu_check.report import build_report, render
 from benchmarks.gpu_check.schedule import Job, Stage
 from benchmarks.gpu_check.supervisor import Supervisor
@@ -82,8 +83,15 @@ def test_a_sustained_rate_is_the_mean_over_the_whole_time(tmp_path, monkeypatch)
 def test_the_most_valuable_figures_come_first():
     names = [job.name for stage in schedule.stages(False) for job in stage.jobs]
     order = ["build", "gemms bf16", "gemms tiles by tiles", "train O0", "train O4 speed at micro-batch 8", "profile"]
-    order += ["kernels", "layer 7B O4", "layer 175B TP8 O4 speed", "target model", "demo", "train O4 dge-occ"]
+    order += ["kernels", "layer 7B O4", "layer 175B TP8 O4 speed", "target model", "demo", "train O4 dge-occ", "loss"]
     assert len(set(names)) == len(names) and sorted(order, key=names.index) == order
+
+
+def test_the_loss_job_takes_the_time_that_is_left(tmp_path):
+    assert loss.lengths(110, a_step=0.5, a_seed=10, most_steps=1000) == (200, 1)
+    assert loss.lengths(130, a_step=0.5, a_seed=10, most_steps=100) == (100, 2)
+    with pytest.raises(Skipped, match="--only loss"):
+        loss.gpt_125m(Bench(True, tmp_path / "lock", deadline=time.monotonic() + 30))
 
 
 def test_the_twelve_gemms_are_those_of_a_layer():

@@ -20,8 +20,9 @@ from megatron.fp8lm.errors import UserError
 from tests import workers
 from tests.fp8lm.checkpoint.launches import contents
 from tests.released.write import MODEL
+from tests.training_runs import SP, ZERO
 
-FLAGS = f"{MODEL} --mock-data --seed 1"
+FLAGS = f"{MODEL} --mock-data --seed 1 --seq-length 512 --micro-batch-size 1 --global-batch-size 2"
 FORMAT_1 = Path(__file__).with_name("comparison_format_1")
 
 
@@ -122,7 +123,7 @@ def _as_a_rank(words):
 
 
 def test_under_torchrun_one_rank_reports_the_traffic(tmp_path):
-    layout = "--hidden-size 128 --tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer"
+    layout = f"--hidden-size 128 --seq-length 256 {SP} {ZERO}"
     words = f"compare {FLAGS} {layout} --train-iters 2 --seeds 1 --levels O3 --output {tmp_path}"
     (said, joined), *others = workers.run(4, _as_a_rank, words, join=False)
     assert "4 ranks" in said and not joined and set(others) == {("", False)}

@@ -6,7 +6,7 @@ import itertools
 import json
 import random
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron.fp8lm.data.atomic_file import AtomicFile
@@ -18,12 +18,13 @@ _LEAST_PROSE_CHARACTERS = 200
 _LEFT_OUT = frozenset({"test", "tests", "idle_test", "encodings", "pydoc_data", "site-packages", "dist-packages"})
 
 
-def write(path: str | Path, max_bytes: int) -> int:
+def write(path: str | Path, max_bytes: int, packages: Sequence[Path] = ()) -> int:
     """Write at most `max_bytes` of JSON Lines with the key "text", and return the number of documents.
 
     Prose and source get equal shares until the prose runs out. One Python installation always gives the same bytes.
+    The library has about 10 MB. For more, the source in the folders `packages` is mixed into its own.
     """
-    prose, source = _documents(_prose()), _documents(_modules())
+    prose, source = _documents(_prose()), _documents(_modules(packages))
     streams = [(0, prose), (0, source)]
     documents = size = 0
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +71,7 @@ def _syntax_trees() -> Iterator[ast.Module]:
             yield ast.parse(source)
 
 
-def _modules() -> Iterator[str]:
+def _modules(packages: Sequence[Path] = ()) -> Iterator[str]:
     """The source of each module, in a fixed shuffle so that a small corpus is not all one package."""
     root = Path(sysconfig.get_path("stdlib"))
     entries = [entry for entry in sorted(root.iterdir()) if entry.name not in _LEFT_OUT]
@@ -81,6 +82,7 @@ def _modules() -> Iterator[str]:
         for path in paths
         if path.suffix == ".py" and _LEFT_OUT.isdisjoint(path.relative_to(root).parts) and "sysconfig" not in path.name
     ]
+    paths += [path for package in packages for path in sorted(package.rglob("*.py"))]
     random.Random(0).shuffle(paths)
     for path in paths:
         try:

@@ -112,15 +112,18 @@ def test_a_step_with_a_nan_changes_nothing_and_stripes_change_nothing(options, m
     torch.testing.assert_close(optimizer.state[model.up.weight].copy(), before, rtol=0, atol=0)
 
 
-def test_int8_momentum_keeps_what_is_far_below_its_step():
-    layer = torch.nn.Linear(128, 256, bias=False)
-    _, optimizer = fp8.initialize(layer, torch.optim.Muon(layer.parameters(), momentum=0.95), "O2", grad="fp32")
-    gradient = torch.full((256, 128), 0.002).index_fill_(1, torch.tensor([0]), 1.0)
-    for _ in range(60):
-        layer.weight.grad = gradient.clone()
+@pytest.mark.parametrize("fmt", ["int8", "e4m3", "bf16"])
+def test_rounded_momentum_follows_a_weak_signal_in_noise_and_decays_without_one(fmt):
+    layer = torch.nn.Linear(128, 64, bias=False)
+    _, optimizer = fp8.initialize(layer, torch.optim.Muon(layer.parameters(), ns_steps=1), "O0", momentum=fmt)
+    exact = torch.zeros(64, 128)
+    for step in range(60):
+        layer.weight.grad = gradient = (randn(64, 128, seed=step) + 0.01) * (step < 30)
+        exact.lerp_(gradient, 0.05)
         optimizer.step(), optimizer.zero_grad()
     momentum = optimizer.state[layer.weight]["momentum_buffer"].clone()
-    assert momentum[:, 1:].mean() == pytest.approx(0.002 * (1 - 0.95**60), rel=0.05)
+    assert error(momentum, exact) < (0.03 if fmt == "int8" else 0.3)
+    assert momentum.mean().item() == pytest.approx(exact.mean().item(), rel=0.15)
 
 
 def test_state_and_schedulers_come_over_from_pytorchs_optimizers():

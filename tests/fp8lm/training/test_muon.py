@@ -11,7 +11,7 @@ from megatron.fp8lm.planning.recorder import Outcomes
 from tests import workers
 from tests.fp8.measures import error
 from tests.fp8lm import command_lines
-from tests.fp8lm.checkpoint.launches import assert_same_values, launch, refusal
+from tests.fp8lm.checkpoint.launches import assert_same_values, launch, opened, refusal
 from tests.fp8lm.experts.runs import EP2, ETP1, MIXTRAL, O4
 from tests.fp8lm.planning.jobs import planned
 from tests.fp8lm.planning.test_planner import _real_step
@@ -102,8 +102,8 @@ def test_format_3_holds_the_momentum_that_it_was_written_with(tmp_path, capsys):
     assert saved.run["version"] == 3 and len(expected) == 4
     found = {name: saved.moment(name, "momentum_buffer") for name in expected}
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert main(f"pretrain {MODEL} --mock-data --opt-level O4 --optimizer muon --load {FORMAT_3}".split()) == 0
-    assert "resumed at iteration 3" in capsys.readouterr().out
+    with opened(f"{MODEL} --opt-level O4 --optimizer muon --weight-decay 0.01 --load {FORMAT_3}") as (_, _, said):
+        assert said[0] == f"resumed at iteration 3 from {FORMAT_3}/iter_0000003"
     assert main(f"export-hf --format megatron-lm --load {FORMAT_3} --output {tmp_path}/out".split()) == 2
     assert "--optimizer muon" in capsys.readouterr().err
 
