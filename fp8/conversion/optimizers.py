@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from fp8 import _torch_private as private
 from fp8.optimizer.adamw import AdamW
-from fp8.optimizer.muon import MOMENTUM, MuonRule, is_muon_group
+from fp8.optimizer.muon import MOMENTUM, UNSET_BETAS, MuonRule, is_muon_group
 from fp8.optimizer.updates import check_group
 from fp8.parameter.state import Kind
 
@@ -53,14 +54,22 @@ def rules(groups: Groups, muon: MuonRule, kinds: Mapping[int, Kind]) -> dict[int
     return dict.fromkeys(map(id, matrices), muon)
 
 
+class _SharedHooks(ChainMap[int, Any]):
+    """Several optimizers' hooks as one dictionary. New ones go to the first."""
+
+    def move_to_end(self, key: int, last: bool = True) -> None:
+        self.maps[0].move_to_end(key, last)  # type: ignore[attr-defined]
+
+
 def take_over(optimizers: Sequence[Optimizer], new: AdamW) -> None:
     """Move the state and share the hooks, so that their handles still work. The old optimizers then refuse to work."""
     states = {parameter: state for old in optimizers for parameter, state in old.state.items()}
     new.state = {p: {"step": 1, **state} if MOMENTUM in state else state for p, state in states.items()}  # type: ignore[assignment]
     for name in [name for name in vars(optimizers[0]) if name.endswith("_hooks")]:
-        setattr(new, name, shared := getattr(optimizers[0], name))
-        for other in optimizers[1:]:
-            shared.update(getattr(other, name))
+        hooks = [getattr(old, name) for old in optimizers]
+        setattr(new, name, _SharedHooks(*hooks) if hooks[1:] else hooks[0])
+    for group in filter(is_muon_group, new.param_groups if "betas" in new.defaults else ()):
+        group["betas"] = UNSET_BETAS
 
     def note_step(*_: object) -> None:
         """A scheduler made for an old optimizer would warn that it never steps."""

@@ -30,6 +30,8 @@ from fp8.parameter.state import ParameterState, Storage
 from fp8.qtensor import QTensor
 
 MOMENTUM = "momentum_buffer"  # PyTorch's name for it
+# Of a Muon group beside Adam's. A scheduler that cycles momentum writes it to the first of every group's betas.
+UNSET_BETAS = None, None
 _STRIPE_ELEMENTS = 1 << 24  # bounds the FP32 temporaries
 T = TypeVar("T")
 
@@ -62,7 +64,9 @@ def step_of(group: Mapping[str, Any]) -> MuonStep:
     mode, extra = scales[group["adjust_lr_fn"]]
     iteration = NewtonSchulz(((a, b, c),) * group["ns_steps"], mode, extra, eps=group["eps"])
     lr, decay = float(group["lr"]), float(group["weight_decay"])
-    return MuonStep(float(group["momentum"]), bool(group["nesterov"]), iteration, lr, decay)
+    cycled, adams = group.get("betas", UNSET_BETAS)
+    momentum = cycled if adams is None and cycled is not None else group["momentum"]
+    return MuonStep(float(momentum), bool(group["nesterov"]), iteration, lr, decay)
 
 
 def rounds(items: Sequence[T], size: Callable[[T], int], ranks: int) -> list[Sequence[T]]:

@@ -109,13 +109,18 @@ def test_from_a_checkpoint_it_goes_on_as_the_run_would_and_only_reads_it(tmp_pat
     assert "iterations 5 to 7" in run(f"{command} --seeds 2 --keep-checkpoints")  # though --load has moved on
     assert records(tmp_path / "out/O0/seed-1/metrics.jsonl", "lm_loss") == records(tmp_path / "run/log", "lm_loss")[4:]
     assert [path.name for path in (tmp_path / "out").rglob("iter_*")] == ["iter_0000007"] * 2
+    shutil.rmtree(tmp_path / "out/O0/seed-1")
+    assert "iterations 5 to 7" in run(f"{command} --seeds 1")
+    said = run(f"{command} --levels 'O4 --optimizer muon' --output {tmp_path}/other", 2)
+    assert "--no-load-optim" in said and not (tmp_path / "other").exists()
+    assert "lies in --load" in run(f"{command} --output {tmp_path}/run/proof", 2)
     assert "lower --steps 99" in run(f"{command} --steps 99", 2)
 
 
 def test_a_level_that_diverges_is_named_and_the_rest_go_on(tmp_path):
     said = run(f"compare {FLAGS} --divergence-patience 2 --seeds 1 --levels 'wild=O2 --lr 1e9' O2 --output {tmp_path}")
     levels = levels_in(tmp_path)
-    assert "0, 1 DIVERGED" in said and levels["wild"]["valid_gap"] is None and levels["O2"]["seeds"] == [1]
+    assert "0 (and 1 DIVERGED)" in said and levels["wild"]["valid_gap"] is None and levels["O2"]["seeds"] == [1]
 
 
 def _as_a_rank(words):
@@ -138,12 +143,25 @@ def test_format_1_is_reported_without_training(tmp_path):
     assert "Run 1" not in said and levels_in(tmp_path / "out") == levels_in(FORMAT_1)
 
 
+def test_nothing_is_reported_from_unequal_logs_and_no_other_report_is_replaced(tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path / "out")
+    command = f"compare {FLAGS} --health-interval 0 --seeds 1 --output {tmp_path}/out"
+    assert "log_interval was 1 and is 2" in run(f"{command} --log-interval 2", 2)
+    metrics = tmp_path / "out/O4/seed-1/metrics.jsonl"
+    metrics.write_text("".join(metrics.read_text().splitlines(keepends=True)[:4]))
+    assert "lacks iteration 4" in run(command, 2)
+    (tmp_path / "report.html").write_text("mine")
+    assert "holds report.html and no comparison" in run(f"{command} --output {tmp_path}", 2)
+
+
 def test_the_baseline_leaves_out_the_flags_for_precision():
     comparison = parse_comparison(f"{FLAGS} --opt-level O3 --fp8-recipe=tensorwise --fp8-hybrid --save own".split())
     baseline, level = (config.precision for config in comparison.levels.values())
     assert list(comparison.levels) == ["O0", "O3"] and baseline.dtype == "bf16"
     assert (baseline.recipe.product, level.recipe.product, level.recipe.scaling) == ("native", "hybrid", "tensorwise")
     assert "--save own" in comparison.notices[0]
+    control = parse_comparison(shlex.split(f"{FLAGS} --fp4-format e2m1 --levels O4 'chance=O0 --micro-batch-size 2'"))
+    assert [config.precision.recipe.fp4 for config in control.levels.values()] == ["off", "nvfp4", "off"]
 
 
 @pytest.mark.parametrize(

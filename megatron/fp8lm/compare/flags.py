@@ -18,6 +18,7 @@ from megatron.fp8lm.config.values import Integer, Text
 from megatron.fp8lm.errors import UserError
 
 BASELINE = "O0"
+PAGE, FIGURES = "report.html", "summary.json"
 MOST_LEVELS, MOST_SEEDS = 23, 100  # with the baseline, the most runs that a report can tell apart
 _SPEED = "O4 --optimize-for speed"
 _OWN = (
@@ -64,6 +65,7 @@ class Comparison:
     given: Collection[str] = ()  # the keys of the user's flags; other intervals follow the length of the runs
     may_start_afresh: bool = False  # --load is the script's own --save, so it may hold no checkpoint yet
     notices: tuple[str, ...] = ()
+    legend: tuple[str, ...] = ()  # what the levels' names stand for
 
     @property
     def baseline(self) -> RunConfig:
@@ -105,16 +107,17 @@ def _read_level(text: str) -> tuple[str, list[str]]:
     except ValueError as error:
         raise UserError(f"--levels {shlex.quote(text)}: {str(error).lower()}") from None
     name = " ".join((name or text).split())
-    if not 0 < len(folder_name(name).encode()) <= 200:
+    if not 0 < len(folder_name(name).encode()) <= 200 or folder_name(name) in (PAGE, FIGURES):
         raise UserError(f"--levels {shlex.quote(text)} needs a short name for its folder: write NAME= before the level")
     return name, words
 
 
 def _level_flags(args: Arguments) -> dict[str, list[str]]:
     own = args.get("opt_level", "O3" if args["msamp"] else "O4")
-    texts = args["levels"] or [f"{own}+flags={own}" if own == BASELINE else own]
-    if not args["levels"] and own == BASELINE and not (args.given.keys() & _OF_THE_RECIPE) - {"opt_level"}:
-        texts = ["O4"]
+    if not args["levels"] and own == BASELINE:
+        has_more = (args.given.keys() & _OF_THE_RECIPE) - {"opt_level"}
+        return {f"{BASELINE} with these flags": []} if has_more else {"O4": ["--opt-level", "O4"]}
+    texts = args["levels"] or [own]
     if len(texts) > MOST_LEVELS:
         raise UserError(f"--levels names {len(texts)} levels, and one report holds {MOST_LEVELS}")
     levels: dict[str, list[str]] = {}
@@ -152,10 +155,20 @@ def parse_comparison(argv: Sequence[str], world_size: int = 1) -> Comparison:
     common = _without(argv, {*(flag.key for flag in _OWN), *unused} - {"save"})
     common += [] if args["save"] else ["--save", str(output)]
 
-    levels = {BASELINE: parse(_without(common, _OF_THE_RECIPE), world_size)}
+    for key in ("load", "save"):
+        if args[key] and output.resolve().is_relative_to(Path(args[key]).resolve()):
+            raise UserError(
+                f"--output {output} lies in {args.show(key)}, which a comparison leaves alone: name another"
+            )
+
+    plain = _without(common, _OF_THE_RECIPE)
+    try:
+        levels = {BASELINE: parse(plain, world_size)}
+    except UserError as error:
+        raise UserError(f"for the baseline, {BASELINE}: {error}") from None
     for name, words in level_flags.items():
         try:
-            levels[name] = parse([*common, *words], world_size)
+            levels[name] = parse([*(plain if words[1:2] == [BASELINE] else common), *words], world_size)
         except UserError as error:
             raise UserError(f"for {name}: {error}") from None
         _check_paired(name, levels[name], levels[BASELINE])
@@ -163,8 +176,9 @@ def parse_comparison(argv: Sequence[str], world_size: int = 1) -> Comparison:
     if unused:
         shown = ", ".join(map(args.show, unused))
         notices.append(f"These flags have no effect here, as the runs write to {output} alone: {shown}.")
-    if recipe := [args.show(key) for key in args.given if key in _OF_THE_RECIPE - {"opt_level"}]:
-        notices.append(f"These flags apply to every level but {BASELINE}: {', '.join(recipe)}.")
+    recipe = [args.show(key) for key in args.given if key in _OF_THE_RECIPE - {"opt_level"}]
+    if recipe and all(level_flags.values()):
+        notices.append(f"These flags apply to the levels above {BASELINE}: {', '.join(recipe)}.")
     return Comparison(
         levels,
         output,
@@ -174,4 +188,9 @@ def parse_comparison(argv: Sequence[str], world_size: int = 1) -> Comparison:
         given=frozenset(args.given),
         may_start_afresh=in_place,
         notices=tuple(notices),
+        legend=tuple(
+            f"{name} is {shlex.join(words[1:])}."
+            for name, words in level_flags.items()
+            if words[2:] and "--" not in name
+        ),
     )

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
+from megatron.fp8lm.compare.flags import FIGURES, PAGE
 from megatron.fp8lm.compare.runs import VERSION, write_file
 from megatron.fp8lm.compare.summary import CONFIDENCE, Gap, Level, Summary
 from megatron.fp8lm.metrics.html import units
 from megatron.fp8lm.metrics.html.page import Paired, render
 from megatron.fp8lm.metrics.html.runs import Curve, Run, Values, training_gap, validation_gap
 
-PAGE, FIGURES = "report.html", "summary.json"
 _HEADINGS = "level", "seeds", "validation loss", "gap", "training gap", "state", "peak memory", "traffic", "tokens/s"
 
 
@@ -34,7 +34,7 @@ def _row(level: Level, baseline: Level) -> list[str]:
     gaps = ["", ""] if level is baseline else [_gap(level.valid_gap), _gap(level.training_gap)]
     return [
         level.name,
-        str(len(level.seeds)) + (f", {len(level.diverged_seeds)} DIVERGED" if level.diverged_seeds else ""),
+        str(len(level.seeds)) + (f" (and {len(level.diverged_seeds)} DIVERGED)" if level.diverged_seeds else ""),
         f"{level.valid_loss:.4f}" if math.isfinite(level.valid_loss) else units.MISSING,
         *gaps,
         *(with_ratio(name, units.size) for name in ("state_bytes", "peak_memory_bytes", "wire_bytes")),
@@ -92,13 +92,13 @@ def _figures(summary: Summary) -> str:
     return json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None), indent=1) + "\n"
 
 
-def write_report(summary: Summary, output: Path | None) -> str:
+def write_report(summary: Summary, output: Path | None, legend: Sequence[str] = ()) -> str:
     """Write the figures and the page to any `output`, and return the text to print."""
     baseline, lines = summary.levels[0], [""]
     if output is not None:
         write_file(output / FIGURES, _figures(summary))
     if baseline.seeds:
-        rows, notes = [_row(level, baseline) for level in summary.levels], _notes(summary)
+        rows, notes = [_row(level, baseline) for level in summary.levels], [*legend, *_notes(summary)]
         widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
         for name, *cells in (list(_HEADINGS), *rows):
             lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))

@@ -13,10 +13,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from megatron.fp8lm.checkpoint.compatibility import check_optimizer
 from megatron.fp8lm.checkpoint.directory import checkpoints_in
 from megatron.fp8lm.checkpoint.shards import DamagedCheckpoint
 from megatron.fp8lm.checkpoint.takeover import MegatronCheckpoint, open_checkpoint
-from megatron.fp8lm.compare.flags import Comparison, folder_name
+from megatron.fp8lm.compare.flags import FIGURES, PAGE, Comparison, folder_name
 from megatron.fp8lm.config import LoggingConfig, RunConfig
 from megatron.fp8lm.data.atomic_file import AtomicFile
 from megatron.fp8lm.errors import UserError
@@ -69,14 +70,34 @@ def read_record(folder: Path) -> Record | None:
         raise UserError(f"{path} cannot be read ({error}): delete {folder} to train that run again") from None
 
 
+def _run_folders(output: Path) -> list[Path]:
+    return sorted(path.parent for path in output.glob(f"*/seed-*/{RECORD}"))
+
+
+def check_output(output: Path) -> None:
+    """A report is replaced only where it is a comparison's."""
+    for path in (output / PAGE, output / FIGURES):
+        if os.path.lexists(path) and not _run_folders(output):
+            raise UserError(f"--output {output} holds {path.name} and no comparison: name another folder")
+
+
+def check_optimizers(comparison: Comparison, start: Start) -> None:
+    """What loading would say, before any level has been trained in vain."""
+    options = comparison.baseline.checkpoint
+    if start.checkpoint is not None and not (options.finetune or options.no_load_optim):
+        checkpoint = open_checkpoint(Path(start.checkpoint))
+        for config in comparison.levels.values() if checkpoint.has_optimizer and not checkpoint.weights_only else ():
+            check_optimizer(checkpoint, config.optimizer)
+
+
 def find_start(comparison: Comparison) -> Start:
     options = comparison.baseline.checkpoint
     if options.load is None:
         return Start()
     load = os.path.realpath(options.load)
-    record = read_record(_folder(comparison, next(iter(comparison.levels)), comparison.baseline.training.seed))
-    if record is not None and record.start.load == load and options.ckpt_step is None:
-        return record.start
+    for record in map(read_record, _run_folders(comparison.output)):
+        if record is not None and record.start.load == load and options.ckpt_step is None:
+            return record.start
     for path in checkpoints_in(Path(load), options.ckpt_step):
         try:
             checkpoint = open_checkpoint(path)
@@ -121,7 +142,10 @@ def from_start(config: RunConfig, comparison: Comparison, start: Start) -> RunCo
         save_interval=options.save_interval if "save_interval" in comparison.given else -(-steps // _SAVES),
         keep_last_checkpoints=1,
     )
-    return replace(config, training=training, logging=logging, checkpoint=options)
+    notices = config.notices
+    if training.train_iters <= (config.precision.fp4_until_iteration or 0) < config.training.train_iters:
+        notices += ("--fp4-until-iteration has no effect here: --steps ends the run before the switch.",)
+    return replace(config, training=training, logging=logging, checkpoint=options, notices=notices)
 
 
 @dataclass(frozen=True)
@@ -187,6 +211,7 @@ def _course(start: Start, config: RunConfig) -> dict[str, Any]:
     course = {"the checkpoint": start.checkpoint, **values["precision"].pop("recipe")}
     for part in ("model", "parallel", "precision", "optimizer", "training", "data", "schedule"):
         course |= values[part]
+    course["log_interval"] = config.logging.log_interval  # paired runs must average the same steps
     course |= {name: values["checkpoint"][name] for name in ("finetune", "no_load_optim")}
     for name in ("num_workers", "data_cache_path", "mmap_bin_files", "distributed_timeout_minutes", "dry_run"):
         del course[name]

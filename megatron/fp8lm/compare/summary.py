@@ -74,6 +74,24 @@ class Summary:
     dtype: str  # the baseline's
 
 
+def _curves(run: Run) -> curves.Run:
+    """Of a run that has ended. A file that lacks records would give a wrong gap."""
+    path, training, every = run.folder / METRICS, run.config.training, run.config.logging.log_interval
+    advice = f"delete {run.folder} to train that run again"
+    try:
+        metrics = read_metrics(path)
+    except UserError as error:
+        raise UserError(f"{error}; {advice}") from None
+    last = training.train_iters
+    logged = {*range((run.start.iteration // every + 1) * every, last, every), last}
+    missing = logged - set(training.iterations_to_skip) - {step["iteration"] for step in metrics.steps}
+    if metrics.validations and metrics.validations[-1]["iteration"] != last:
+        missing.add(last)
+    if missing:
+        raise UserError(f"{path} lacks iteration {min(missing)}: {advice}")
+    return curves.Run(run.level, path, metrics, by_samples=False)
+
+
 def _valid_loss(run: curves.Run) -> float:
     return float(run.validation()[1][-1]) if run.metrics.validations else math.nan
 
@@ -116,11 +134,7 @@ def _level(name: str, ended: Sequence[tuple[Run, Result]], pairs: dict[int, tupl
 def summarize(runs: Sequence[Run]) -> Summary:
     """The first run is one of the baseline's."""
     ended = [(run, result) for run in runs if (result := run.result()) is not None]
-    whole = {
-        (run.level, run.seed): (curves.Run(run.level, path, read_metrics(path), by_samples=False), result)
-        for run, result in ended
-        if not result.diverged and (path := run.folder / METRICS)
-    }
+    whole = {(run.level, run.seed): (_curves(run), result) for run, result in ended if not result.diverged}
     first, names = runs[0], dict.fromkeys(run.level for run in runs)
     pairs: dict[str, dict[int, tuple[curves.Run, curves.Run]]] = {name: {} for name in names}
     for (name, seed), (run, result) in whole.items():

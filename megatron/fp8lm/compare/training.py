@@ -18,7 +18,7 @@ import torch.distributed as dist
 from megatron.fp8lm.checkpoint.ranks import Ranks
 from megatron.fp8lm.compare.flags import Comparison
 from megatron.fp8lm.compare.report import write_report
-from megatron.fp8lm.compare.runs import CHECKPOINTS, Result, Run, find_start, from_start
+from megatron.fp8lm.compare.runs import CHECKPOINTS, Result, Run, check_optimizers, check_output, find_start, from_start
 from megatron.fp8lm.compare.summary import Summary, summarize
 from megatron.fp8lm.data import Datasets
 from megatron.fp8lm.errors import Diverged
@@ -36,7 +36,9 @@ def run_comparison(
     comparison: Comparison, stop: StopConditions, inspect: Inspect | None = None, *, with_files: bool = True
 ) -> Summary | None:
     """Train what is left, and report on rank 0, which gets the summary. `inspect` sees each run's last weights."""
+    check_output(comparison.output)
     start = find_start(comparison)
+    check_optimizers(comparison, start)
     prepared = {name: prepare(from_start(config, comparison, start)) for name, config in comparison.levels.items()}
     runs = [
         Run.of(comparison, name, config, start, index)
@@ -64,12 +66,12 @@ def run_comparison(
             if stop.reason is not None:
                 break
             if ranks.first(run.result) is None:
-                steps = f"iterations {start.iteration + 1} to {run.config.training.train_iters}"
+                steps = f"iterations {start.iteration + 1} to {run.config.training.train_iters} in all"
                 say(f"\nRun {number} of {len(runs)}: {run.level} with seed {run.seed}, {steps}")
                 ranks.first(partial(run.write, None))
                 result = _train(run, prepared[run.level][1], stop, inspect, say)
                 ranks.first(partial(_end, run, result, keep_checkpoints=comparison.keep_checkpoints))
-        return ranks.each(lambda: _report(runs, comparison.output if with_files else None) if ranks.rank == 0 else None)
+        return ranks.each(lambda: _report(comparison, runs, with_files=with_files) if ranks.rank == 0 else None)
 
 
 def _train(
@@ -121,7 +123,7 @@ def _end(run: Run, result: Result | None, *, keep_checkpoints: bool) -> None:
             shutil.rmtree(run.folder / CHECKPOINTS, ignore_errors=True)
 
 
-def _report(runs: list[Run], output: Path | None) -> Summary:
+def _report(comparison: Comparison, runs: list[Run], *, with_files: bool) -> Summary:
     summary = summarize(runs)
-    print(write_report(summary, output), flush=True)
+    print(write_report(summary, comparison.output if with_files else None, comparison.legend), flush=True)
     return summary

@@ -173,7 +173,8 @@ def _overrides(args: Arguments, level: str, engine: bool) -> dict[str, Any]:
 
 def _stray_fp4_options(args: Arguments) -> set[str]:
     """Refuse those that could have no effect, also where they only repeat their default."""
-    rules = [(args["fp4_recipe"] == owner, f"--fp4-recipe {owner}", keys) for owner, keys in FP4_OPTIONS.items()]
+    recipe = args["fp4_recipe"] or (args["fp4_format"] and "nvfp4")
+    rules = [(recipe == owner, f"--fp4-recipe {owner}", keys) for owner, keys in FP4_OPTIONS.items()]
     rules += [(switch not in args.given, f"the absence of {args.show(switch)}", (key,)) for switch, key in FP4_SWITCHES]
     for met, needed, keys in rules:
         args.refuse_without(met, needed, *keys)

@@ -89,7 +89,8 @@ def describe(plan: Plan) -> str:
     config, parallel = plan.config, plan.config.parallel
     virtual = parallel.virtual_pipeline_model_parallel_size
     head = {
-        "model": f"{plan.parameters:,} parameters in {config.precision.dtype}, level {config.precision.opt_level}",
+        "model": f"{plan.parameters:,} parameters in {config.precision.dtype}, level {config.precision.opt_level}"
+        + ", with Muon" * (config.optimizer.optimizer == "muon"),
         "ranks": f"{parallel.world_size:,} on {'CPU' if plan.cluster is None else plan.cluster.describe()}",
         "layout": f"tensor {parallel.tensor_model_parallel_size} x pipeline {len(plan.stages)}"
         + (f" ({virtual} chunks each)" if virtual else "")

@@ -149,6 +149,21 @@ def test_state_and_schedulers_come_over_from_pytorchs_optimizers():
     assert error(alone.state[other.up.weight]["momentum_buffer"].clone(), saved["state"][0]["momentum_buffer"]) < 0.02
 
 
+def test_a_later_scheduler_cycles_the_momentum_and_every_earlier_hook_can_be_removed():
+    model, calls = Tiny(), []
+    optimizers = stock(model)
+    handles = [each.register_step_post_hook(lambda *_: calls.append(1)) for each in optimizers]
+    _, optimizer = fp8.initialize(model, optimizers, "O2")
+    assert muon.step_of(optimizer.param_groups[0]).momentum == 0.95
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=9, max_momentum=0.7, base_momentum=0.6)
+    assert muon.step_of(optimizer.param_groups[0]).momentum == 0.7
+    for handle in reversed(handles):
+        train(model, optimizer, 1)
+        handle.remove()
+    train(model, optimizer, 1)
+    assert len(calls) == 2 + 1
+
+
 def test_mistakes_are_refused_before_the_model_changes():
     model = Tiny()
     with pytest.raises(ValueError, match="in two of the optimizers"):

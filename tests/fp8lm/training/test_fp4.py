@@ -91,7 +91,7 @@ def test_a_resumed_run_is_the_uninterrupted_one_and_loads_without_fp4(tmp_path, 
 
 def test_the_newer_options_train_alike_under_sequence_parallelism():
     options = (
-        "--fp4-recipe nvfp4 --fp4-four-over-six --fp4-remove-mean",
+        f"{NVFP4} --fp4-four-over-six --fp4-remove-mean",
         *(f"{DGE_OCC} --fp4-operands {which}" for which in ("weights", "inputs")),
     )
     variants = [f"--num-layers 1 --bf16 --opt-level O4 --health-interval 2 {each}" for each in options]

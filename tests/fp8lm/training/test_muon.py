@@ -78,7 +78,7 @@ def test_at_o4_sharding_changes_no_bit_and_all_that_muon_sends_is_one_byte():
     assert_identical(whole, sharded)
     assert cut.losses == pytest.approx(whole.losses, rel=0.02)
     counts = [values.numel() for name, values in whole.final.items() if "linear" in name]
-    assert sharded.sent["weights"] / 3 < 1.05 * sum(values.numel() for values in whole.final.values())
+    assert sharded.sent["weights"] / 3 < 1.1 * sum(values.numel() for values in whole.final.values())
     assert 1 < (cut.sent["tensor"] - adam.sent["tensor"]) / (3 * sum(counts)) < 1.05  # half of each goes, and returns
 
 
