@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import typing
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -189,7 +189,7 @@ class Recipe:
 
     def without_fp4(self) -> Recipe:
         """The recipe whose GEMMs FP4 has replaced. It stores everything alike."""
-        return replace(self, **{field.name: field.default for field in fields(self) if field.name.startswith("fp4")})
+        return Recipe(**{name: value for name, value in asdict(self).items() if not name.startswith("fp4")})
 
     @staticmethod
     def for_level(level: str, **overrides: Any) -> Recipe:

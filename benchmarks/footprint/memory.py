@@ -16,8 +16,6 @@ LEVELS = {
     "O2": "--opt-level O2",
     "O4": "--opt-level O4",
     "O4 without residual": "--opt-level O4 --no-master-residual",
-    "O0 with Muon": "--optimizer muon",
-    "O4 with Muon": "--opt-level O4 --optimizer muon",
     "O4 with BF16 sums": "--opt-level O4 --main-grads-dtype bf16",
 }
 ARCHITECTURES = {

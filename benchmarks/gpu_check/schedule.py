@@ -65,6 +65,7 @@ def recipes() -> dict[str, str]:
     runs["Transformer Engine bf16"] = ENGINE
     runs["Transformer Engine delayed"] = f"{ENGINE} --fp8-format hybrid --fp8-amax-history-len 16"
     runs["O4 without the residual"] = "--opt-level O4 --no-master-residual"
+    runs["O4 with Muon"] = "--opt-level O4 --optimizer muon --muon-extra-scale-factor 0.2"
     runs["O0 with FP8 GEMMs"] = "--fp8-format e4m3"
     for scaling in ("tensorwise", "delayed"):
         runs |= {f"{level} {scaling}": f"--opt-level {level} --fp8-recipe {scaling}" for level in levels}

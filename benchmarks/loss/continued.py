@@ -65,7 +65,7 @@ def main() -> None:
     model = imported(SMOLLM2_BASE)
     prefix, documents = tokenised(parser.parse_args().corpus.resolve(), model)
     summary = compare("smollm2", f"--load {model} --data-path {prefix} {FLAGS}", {"O4": "O4"})
-    models = {"before": SMOLLM2_BASE, "O0": exported("O0"), "O4": exported("O4")}
+    models: dict[str, str | Path] = {"before": SMOLLM2_BASE, "O0": exported("O0"), "O4": exported("O4")}
     losses = {name: held_out_losses(each, documents) for name, each in models.items()}
     base = statistics.fmean(losses["O0"])
     gap = Gap.of([100 * (own - theirs) / base for own, theirs in zip(losses["O4"], losses["O0"], strict=True)])

@@ -1,4 +1,4 @@
-"""Muon at O4 against Muon at O0, and in FP32 against `torch.optim.Muon`."""
+"""Muon at O4 against Muon at O0, its memory, and its steps in FP32 against `torch.optim.Muon`'s."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import torch
 
 import fp8
 from benchmarks.comparisons import compare, gaps
+from benchmarks.footprint.memory import state
 from benchmarks.runs import SMALL, corpus_flags, record
 
 MUON = f"{SMALL} --train-iters 640 --optimizer muon"
@@ -38,6 +39,7 @@ def main() -> None:
     flags = f"{corpus_flags(__doc__)} {MUON}"
     results = {
         "update_error_against_pytorch": update_errors(),
+        "bytes_a_layer_parameter_at_O4": state("--opt-level O4 --optimizer muon --muon-num-ns-steps 1"),
         "megatrons_defaults": gaps(compare("muon-default", flags, {"O4": "O4"}, seeds=3)),
         "short_steps": gaps(compare("muon", f"{flags} {SHORT_STEPS}", PARTS)),
     }

@@ -244,9 +244,9 @@ class Fp4InputsProduct(DgeOccProduct):
 
     def multiply(self, a: Any, b: Any, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
         wide = exact_dtype(b.weight.device)
+        left = a
         if isinstance(a, _OutputGradient):
-            a.rounded = quantize(a.values, E5M2, Block.TENSOR)
-        left = a.rounded if isinstance(a, _OutputGradient) else a
+            left = a.rounded = quantize(a.values, E5M2, Block.TENSOR)
         y = decoded_matmul(left.dequantize(wide), _outputs_as_rows(b.weight, b.transposed).dequantize(wide))
         return (y if bias is None else y.add_(bias)).to(dtype)
 

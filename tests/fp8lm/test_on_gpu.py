@@ -25,6 +25,8 @@ RUNS = {
     "delayed": "--opt-level O2 --fp8-format hybrid --fp8-recipe delayed",
     "llama": f"--opt-level O4 {LLAMA} --num-attention-heads 4 --ffn-hidden-size 704",
     "document masks": f"--opt-level O4 {LLAMA} --num-attention-heads 4 --reset-attention-mask",
+    "muon": "--opt-level O4 --optimizer muon --muon-extra-scale-factor 0.2 --muon-nesterov",
+    "nvfp4, then fp8": "--opt-level O4 --fp4-format e2m1 --fp4-four-over-six --fp4-remove-mean --fp4-until-iteration 2",
     "recomputed": "--opt-level O4 --no-master-residual --recompute-granularity full",
 }
 

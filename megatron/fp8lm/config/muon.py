@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
+from dataclasses import asdict, replace
 
 from megatron.fp8lm.config.arguments import Arguments
 from megatron.fp8lm.config.flags.optimizer import MUON
@@ -20,7 +20,9 @@ def resolve_muon(args: Arguments, config: OptimizerConfig, parallel: ParallelCon
         args.ignore_without(None, "no --optimizer muon", *(flag.key for flag in MUON))
         if args.readable("optimizer"):
             args.refuse_without(args["muon_momentum_dtype"] == "auto", "--optimizer muon", "muon_momentum_dtype")
-        return replace(config, **{each.name: each.default for each in fields(config) if each.name.startswith("muon_")})
+        return OptimizerConfig(
+            **{name: value for name, value in asdict(config).items() if not name.startswith("muon_")}
+        )
     args.refuse_without(config.muon_split_qkv, "the absence of --muon-no-split-qkv", "muon_split_qkv_per_head")
     cut = (
         parallel is not None and max(parallel.tensor_model_parallel_size, parallel.expert_tensor_parallel_size or 1) > 1

@@ -22,7 +22,7 @@ def write(path: str | Path, max_bytes: int, packages: Sequence[Path] = ()) -> in
     """Write at most `max_bytes` of JSON Lines with the key "text", and return the number of documents.
 
     Prose and source get equal shares until the prose runs out. One Python installation always gives the same bytes.
-    The library has about 10 MB. For more, the source in the folders `packages` is mixed into its own.
+    For more text, the source in the folders `packages` is mixed into its own.
     """
     prose, source = _documents(_prose()), _documents(_modules(packages))
     streams = [(0, prose), (0, source)]

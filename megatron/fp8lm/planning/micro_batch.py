@@ -97,7 +97,14 @@ def _what_sets_memory(config: RunConfig) -> tuple[object, ...]:
     if config.model.num_experts is None:  # likewise
         unused: dict[str, Any] = {f"{a}_{b}_link": "native" for a in ("dispatch", "combine") for b in ("fwd", "bwd")}
         precision = replace(precision, recipe=replace(precision.recipe, **unused))
-    return config.model, config.parallel, precision, recomputation, training.moe_layer_recompute
+    return (
+        config.model,
+        config.parallel,
+        precision,
+        recomputation,
+        training.moe_layer_recompute,
+        config.optimizer.optimizer,
+    )
 
 
 def _of_resumed_run(config: RunConfig) -> int | None:

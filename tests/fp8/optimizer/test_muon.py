@@ -11,6 +11,7 @@ from fp8.optimizer import muon, whole_matrices
 from fp8.optimizer.newton_schulz import NewtonSchulz, coefficients
 from fp8.parameter.state import slot_of
 from tests import workers
+from tests.device_model import HostWaits
 from tests.fp8.measures import error, randn
 from tests.fp8.models import LEVELS, Tiny, batch, train
 
@@ -162,6 +163,15 @@ def test_a_later_scheduler_cycles_the_momentum_and_every_earlier_hook_can_be_rem
         handle.remove()
     train(model, optimizer, 1)
     assert len(calls) == 2 + 1
+
+
+def test_a_step_reads_nothing_back():
+    model, optimizer = build("O4")
+    model(batch(0)).backward()
+    with HostWaits("cpu").watching() as waits:
+        optimizer.step(max_norm=1.0)
+        float(optimizer.grad_norm)
+    assert waits.callers == ["test_a_step_reads_nothing_back in test_muon.py"]
 
 
 def test_mistakes_are_refused_before_the_model_changes():
