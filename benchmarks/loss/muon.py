@@ -13,7 +13,7 @@ MUON = f"{SMALL} --train-iters 640 --optimizer muon"
 # Steps of a fifth the size, at which the loss is far higher, and follows every change in their useful part.
 SHORT_STEPS = "--muon-momentum 0.95 --muon-nesterov --muon-extra-scale-factor 0.2"
 WIDE_MOMENTUM = "O4 --muon-momentum-dtype fp32"
-PARTS = {"O4": "O4", "m32": WIDE_MOMENTUM, "m32g16": f"{WIDE_MOMENTUM} --main-grads-dtype bf16"}
+PARTS = {"O4": "O4", "FP32 momentum": WIDE_MOMENTUM, "and BF16 sums": f"{WIDE_MOMENTUM} --main-grads-dtype bf16"}
 
 
 def update_errors(steps: int = 5) -> dict[str, float]:

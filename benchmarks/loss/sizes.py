@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from benchmarks.comparisons import compare, gaps
+from benchmarks.comparisons import compare, folder_of, gaps
 from benchmarks.loss.plot import plot_gaps
-from benchmarks.runs import ROOT, SMALL, STANDARD, corpus_flags, record
+from benchmarks.runs import ROOT, SMALL, STANDARD, corpus_flags, read_run, record
 from megatron.fp8lm.config import parse
 
 LEVELS = {"O3": "O3", "O4": "O4", "speed": "speed"}
@@ -45,6 +45,11 @@ def main() -> None:
         summary = compare(name, f"{corpus} {size.flags}", LEVELS, ranks=size.ranks)
         traffic = {level: each["wire_bytes"] for level, each in summary["levels"].items()}
         results[name] = {"layer_parameters": parameters, "ranks": size.ranks, **gaps(summary), "wire_bytes": traffic}
+        steps = read_run(folder_of(name) / "speed" / "seed-1" / "metrics.jsonl").steps
+        training = config.training  # each linear layer casts an input and a gradient, on each tensor-parallel rank
+        casts = 8 * model.num_layers * config.parallel.tensor_model_parallel_size * training.train_samples
+        repaired = sum(step["scales_repaired"] for step in steps) * training.micro_batch_size
+        results[name]["casts_repeated_percent"] = round(100 * repaired / casts, 2)
         links = f", {size.ranks} ranks" * (size.ranks > 1)
         panels[name] = f"{parameters / 1e6:.2f}M layer parameters{links}", summary
     record("loss_sizes", results)
