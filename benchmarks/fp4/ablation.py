@@ -69,6 +69,7 @@ def main() -> None:
     results = {
         "small": gaps(compare("fp4-small", small, AT_BOTH_SIZES | SMALL_ALONE | SHUFFLED)),
         "medium": gaps(panels["fp4-medium"][1]),
+        "small_at_rate_5e-3": gaps(compare("fp4-high-rate", f"{small} --lr 5e-3 --min-lr 5e-4", ESTIMATOR)),
         "training_gap_percent_by_tokens_a_step": by_batch(small),
     }
     record("fp4_ablation", results)
