@@ -138,7 +138,7 @@ def stages(cpu: bool) -> list[Stage]:
         Stage(215, (_most_valuable_first(),)),
         Stage(110, (*tests, *checks, *compiled)),
         Stage(110, (rest,)),
-        Stage(15, ((Job("loss", 600, "loss.gpt_125m"),),)),  # and all the time that is left
+        Stage(5, ((Job("loss", 600, "loss.gpt_125m"),),)),  # and all the time that is left
     ]
     if cpu:
         return [Stage(900, (tuple(replace(job, seconds=300) for stage in plan for job in stage.jobs),))]

@@ -22,7 +22,6 @@ from fp8.conversion.modules import LinearForward, is_transposed_linear, paramete
 from fp8.formats import INT8
 from fp8.fp4.gemms import Fp4Product
 from fp8.linear.gemms import Fp8Product, Product
-from fp8.optimizer.muon import MOMENTUM
 from fp8.parameter.moments import holds_root
 from fp8.parameter.state import slot_of
 from fp8.parameter.tensors import Weight
@@ -117,7 +116,7 @@ def _state(parameter: torch.Tensor) -> str:
     master = "the weight" if slot.master is None else _stored(slot.master)
     if slot.master is not None and slot.master.format is INT8:
         master = "the weight + int8 residual"
-    labels = {"exp_avg": "m", MOMENTUM: "Muon's momentum"}
+    labels = {"exp_avg": "m"}
     if "exp_avg_sq" in slot.moments:
         labels["exp_avg_sq"] = "sqrt(v)" if holds_root(slot.exp_avg_sq) else "v"
     moments = "".join(f", {labels.get(name, name)} {_stored(moment)}" for name, moment in slot.moments.items())
